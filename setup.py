@@ -1,9 +1,11 @@
-"""The CPU kernels. Everything else about the build is in pyproject.toml."""
+"""The packages and the CPU kernels. Everything else about the build is in pyproject.toml."""
 
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 
+# Top-level packages named app or configs would collide with users' own modules.
+FOLDERS = {"raysponse": "app/raysponse", "raysponse.deployments": "deployments", "raysponse.configs": "configs"}
 NATIVE = "app/raysponse/backend/cpu/native"
 
 kernels = Extension(
@@ -17,4 +19,15 @@ kernels = Extension(
     optional=True,  # With no compiler, or on another processor, the torch path runs.
 )
 
-setup(ext_modules=[kernels], include_package_data=False, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+packages = list(FOLDERS)
+for package, folder in FOLDERS.items():
+    inner = find_namespace_packages(folder, exclude=["*__pycache__", "*.native"])
+    packages += [f"{package}.{name}" for name in inner]
+
+setup(
+    packages=packages,
+    package_dir=FOLDERS,
+    ext_modules=[kernels],
+    include_package_data=False,
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -19,20 +19,19 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from raysponse.backend.forward import Forward
-from raysponse.backend.fusion import count_kinds
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.model.forward import Forward
+from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.fusion import count_kinds
 from raysponse.backend.runner import ModelRunner
-from raysponse.backend.sampler import sample
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.runner import Capacity, Runner, Span
+from raysponse.backend.sampling.sampler import sample
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.interface import Capacity, Runner, Span
 
 if not find_spec("llguidance"):
     sys.modules["llguidance"] = MagicMock()  # The engine imports it, but calls it only for grammars.
 
-from raysponse.engine.loop import Engine
+from raysponse.engine.engine import Engine
 
 SIZES = (
     "vocab_size",
@@ -198,7 +197,7 @@ async def engine_seconds(runner: Runner, vocabulary_size: int, workloads: list[W
 
 def first_spans(jobs: list[Job], capacity: Capacity, chunk: int) -> list[Span]:
     """The sequences' blocks interleave, as they do in a busy server."""
-    width = max(len(job.prompt) + job.max_tokens for job in jobs) // capacity.block_tokens + 1
+    width = max(len(job.prompt) + job.max_tokens for job in jobs) // capacity.block_size + 1
     if width * len(jobs) > capacity.block_count:
         raise SystemExit("The cache is too small for this workload: choose a smaller --shape.")
     blocks = list(range(width * len(jobs)))

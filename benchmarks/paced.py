@@ -7,17 +7,17 @@ from pathlib import Path
 from ray import serve
 from tokenizers import Tokenizer
 
-from raysponse.core.options import EngineOptions
-from raysponse.deployments.config import AppConfig
+from raysponse.core.engine_options import EngineOptions
+from raysponse.deployments.config.schema import AppConfig
 from raysponse.deployments.graph import assemble
 from raysponse.deployments.model import ModelReplica
-from raysponse.engine.runner import Capacity, Runner, Sampled, Span
+from raysponse.engine.interface import Capacity, Runner, Sampled, Span
 
 TOKENS_PER_S = 40
 
 
 class PacedRunner:
-    capacity = Capacity(block_tokens=32, block_count=1 << 15, step_tokens=8192, context_tokens=8192)
+    capacity = Capacity(block_size=32, block_count=1 << 15, step_tokens=8192, context_tokens=8192)
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._words = [Sampled(token) for token in tokenizer.encode(" the tide turns at noon").ids]

@@ -14,7 +14,7 @@ import psutil
 from client import Json
 from rich.console import Console
 
-from raysponse.deployments.isolation import local_ray_environment
+from raysponse.deployments.cli.ray_environment import local_ray_environment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and template.
 
@@ -43,7 +43,7 @@ def _serve(document: Json, folder: str) -> None:
     os.environ["RAYSPONSE_DATA_DIR"] = folder
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     os.environ.update(local_ray_environment())
-    from raysponse.deployments.launcher import launch
+    from raysponse.deployments.cli.launcher import launch
 
     launch(document, [], Console(stderr=True))
 

@@ -8,10 +8,10 @@ import sys
 import time
 
 from raysponse.core.job import Piece
-from raysponse.formats.family import Family
-from raysponse.formats.parser import advance, start
-from raysponse.formats.syntax import CallSyntax
-from raysponse.formats.syntaxes import HARMONY_THINK, THINK, TOOL_PARSERS
+from raysponse.formats.parser.state import advance, start
+from raysponse.formats.spelling.builtin_syntaxes import HARMONY_THINK, THINK, TOOL_PARSERS
+from raysponse.formats.spelling.family import Family
+from raysponse.formats.spelling.syntax import CallSyntax
 
 TOKEN_CHARACTERS = 4
 ARGUMENT_CHARACTERS = (100_000, 1_000_000)

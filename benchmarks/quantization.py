@@ -12,9 +12,9 @@ from step import DEFAULT_MODEL, find_folder
 from transformers import AutoConfig, AutoTokenizer
 
 from raysponse.backend.cpu.forward import FusedForward
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 PASSAGE_TOKENS = 512
 TEXTS = {

@@ -12,11 +12,10 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from raysponse.backend.load import load_runner
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.loop import Engine
-from raysponse.engine.runner import Runner
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.engine import Engine
+from raysponse.engine.interface import Runner
 
 FILE = '''import csv
 from dataclasses import dataclass

@@ -10,10 +10,10 @@ import psutil
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
-from raysponse.backend.cpu.forward import FusedForward, obstacle
+from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CASES = ["1x1@128", "1x6@128", "4x1@1800", "16x1@256", "1x150@1650", "1x510@0", "1x2000@0"]
@@ -26,7 +26,7 @@ def find_folder(model: str) -> Path:
 def plan_steps(forward: FusedForward, vocabulary: int, sequences: int, new: int, cached: int) -> list[list[Span]]:
     """Each sequence has blocks of its own, and a long prompt takes several steps."""
     capacity, total = forward.capacity, cached + new
-    blocks, chunk = -(-total // capacity.block_tokens), capacity.step_tokens // sequences
+    blocks, chunk = -(-total // capacity.block_size), capacity.step_tokens // sequences
     prompts = [random.Random(key).choices(range(vocabulary), k=total) for key in range(sequences)]
     return [
         [
@@ -66,7 +66,7 @@ def main() -> None:
     folder = find_folder(args.model)
     config = AutoConfig.from_pretrained(folder)
     options = EngineOptions(threads=args.threads, quantize=args.quantize, dtype=args.dtype)
-    if reason := obstacle(config, options):
+    if reason := unsupported_reason(config, options):
         raise SystemExit(f"The fused path can't run this model: {reason}.")
     start = time.perf_counter()
     forward = FusedForward(folder, config, options)

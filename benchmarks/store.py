@@ -16,11 +16,11 @@ from sqlalchemy import insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.ids import new_id
-from raysponse.core.items import Message, Text
-from raysponse.core.settings import Settings
-from raysponse.core.turn import Turn
-from raysponse.core.wire import Json
-from raysponse.service.memory import Record, recall
+from raysponse.core.request.items import Message, Text
+from raysponse.core.request.settings import Settings
+from raysponse.core.request.turn import Turn
+from raysponse.core.wire import JsonDict
+from raysponse.service.state.persistence import TurnWriter, recall
 from raysponse.store import schema
 from raysponse.store.database import Database, parse_url
 from raysponse.store.migrate import migrate
@@ -31,18 +31,18 @@ TEXT = "The tide turns at noon. " * 20
 TURN = Turn(None, [Message(role="user", content=[Text(text=TEXT)])], Settings(), store=True)
 
 
-def answer() -> Json:
+def answer() -> JsonDict:
     content = [{"type": "output_text", "text": TEXT, "annotations": []}]
     return {"id": new_id("msg"), "type": "message", "role": "assistant", "status": "completed", "content": content}
 
 
-def response() -> Json:
+def response() -> JsonDict:
     head = {"id": new_id("resp"), "created_at": int(time.time()), "status": "completed"}
     return head | {"instructions": TEXT * 2, "output": [answer()]}
 
 
 async def fill(db: AsyncConnection) -> None:
-    bodies: list[Json] = [response() | {"output": []} for _ in range(FILL_BATCH)]
+    bodies: list[JsonDict] = [response() | {"output": []} for _ in range(FILL_BATCH)]
     rows = [{"id": body["id"], "tenant": "", "created_at": body["created_at"], "body": body} for body in bodies]
     await db.execute(insert(schema.responses), rows)
     items = [
@@ -67,7 +67,7 @@ async def measure(database: Database) -> str:
 
     async def save() -> None:
         nonlocal turn
-        await database.write(Record(turn, None).end, reply := response())
+        await database.write(TurnWriter(turn, None).end, reply := response())
         turn = replace(turn, previous_response_id=reply["id"])
 
     async def load() -> None:

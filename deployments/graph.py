@@ -5,19 +5,19 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from raysponse.api.http import RETRY_AFTER_S
+from raysponse.api.transport.http import RETRY_AFTER_S
 from raysponse.engine.admission import OVERDRAFT
 
-from .config import AppConfig, ModelConfig, StageConfig
+from .config.installation import Installation
+from .config.placement import bundles, place
+from .config.schema import AppConfig, ModelConfig, StageConfig
+from .config.validation import validated
 from .ingress import IngressReplica
-from .installation import Installation
 from .model import ModelReplica
 from .parser import ParserReplica
-from .placement import bundles, place
 from .replica import ENVIRONMENT
 from .routing import CacheRouter
 from .scaling import model_policy
-from .validation import validated
 from .vllm_model import VllmReplica
 
 DRAIN_S, SURGE_PERCENT = 600, 25

@@ -8,32 +8,27 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from raysponse.api.app import create_app
-from raysponse.core.checkpoint import Checkpoint
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
 from raysponse.core.tasks import detach
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.formats.registry import REGISTRY
 from raysponse.media.limits import MediaLimits
-from raysponse.service.mcp_client import McpClient
-from raysponse.service.model import Model
-from raysponse.service.sealing import Sealer
 from raysponse.service.service import Service
-from raysponse.service.upkeep import keep_sweeping
+from raysponse.service.state.encryption import Cipher
+from raysponse.service.state.retention import keep_sweeping
+from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store.database import Database
 from raysponse.store.migrate import migrate
 
 from . import remote
-from .adapters import with_adapters
-from .config import AppConfig, ModelConfig, UserConfig
-from .installation import Installation
+from .config.installation import Installation
+from .config.schema import AppConfig, UserConfig
+from .config.validation import validated
 from .metrics import MetricsMonitor
 from .remote import Handle
 from .replica import show_logs
-from .served import served_model
-from .validation import validated
-
-PLAIN_PICKLE = {"request_serialization": "pickle", "response_serialization": "pickle"}  # Cheaper than cloudpickle.
+from .served_models import ServedModels
 
 
 @serve.ingress()
@@ -48,13 +43,13 @@ class IngressReplica:
         await migrate(database := Database(installation.store))
         detach(keep_sweeping(database, config.retention_days))
         self._config = config
-        self._models = [_model(one, handle, config) for one, handle in zip(config.models, models, strict=True)]
+        self._models = ServedModels(config, models)
         parse = partial(remote.parse, parser.options(method_name="parse"))
-        sealer = Sealer(installation.encryption_keys)
-        served = with_adapters(self._models, config.models)
+        cipher = Cipher(installation.encryption_keys)
+        served = self._models.all
         limits = MediaLimits(**config.media.model_dump())
         mcp = McpClient(config.mcp_servers, config.mcp_timeout_s)
-        self._service = Service(served, parse, sealer, database, MetricsMonitor(), config.replica_wait_s, limits, mcp)
+        self._service = Service(served, parse, cipher, database, MetricsMonitor(), config.replica_wait_s, limits, mcp)
         self._app = create_app(self._service, installation.tenants)
         client = _get_global_client()
         assert client
@@ -65,22 +60,13 @@ class IngressReplica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    async def reconfigure(self, user_config: Json | None) -> None:
+    async def reconfigure(self, user_config: JsonDict | None) -> None:
         try:
             wanted = validated(UserConfig, user_config or {}).defaults_for(self._config)
-            changed = [model.defaults_from(own) for model, own in zip(self._models, wanted, strict=True)]
+            self._models.set_defaults(wanted)
         except StartupError as error:  # Raising would have Serve stop every ingress replica.
             logger.error("The new user_config was not applied. %s", error)
-            return
-        for model, defaults in zip(self._models, changed, strict=True):
-            model.defaults = defaults
 
     async def __del__(self) -> None:
         if self._service:  # Serve has drained the requests, and doesn't know of background runs.
             await self._service.runs.drain()
-
-
-def _model(config: ModelConfig, handle: Handle, app: AppConfig) -> Model:
-    checkpoint = Checkpoint.fetch(config.model, config.revision, weights=False)
-    generate = partial(remote.generate, handle.options(method_name="generate", stream=True, **PLAIN_PICKLE))
-    return served_model(config, app, checkpoint, generate)

@@ -2,8 +2,8 @@
 
 from ray.serve import metrics
 
-from raysponse.engine.load import Load
-from raysponse.service.report import Monitor, Report
+from raysponse.engine.interface import EngineStats
+from raysponse.service.monitor import Monitor, Report
 
 SECONDS = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 10, 30, 60, 180, 600]
 
@@ -59,7 +59,7 @@ class EngineMetrics:
         self._cache = _gauge("cache_use", "The share of cache blocks that running sequences hold.")
         self._preemptions = _counter("preemptions", "Sequences that gave up their blocks, to be computed again.")
 
-    def record(self, load: Load) -> None:
+    def record(self, load: EngineStats) -> None:
         self._running.set(load.running, self._tags)
         self._waiting.set(load.waiting, self._tags)
         self._cache.set(load.cache_use, self._tags)

@@ -2,9 +2,9 @@
 
 from raysponse.core.errors import ApiError
 from raysponse.formats.registry import REGISTRY
-from raysponse.service.parsing import Parsed, Work, parse_batch
+from raysponse.service.models.parser_client import Parsed, Work, parse_batch
 
-from .config import AppConfig
+from .config.schema import AppConfig
 from .replica import show_logs
 
 

@@ -1,5 +1,6 @@
 """Calls from the ingress to the other stages, with Ray's failures in the service's terms."""
 
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,21 +11,25 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
-from raysponse.core.job import Chunk, Job
-from raysponse.service.parsing import Parsed, Work
+from raysponse.core.job import Job, ReplicaMessage
+from raysponse.service.models.parser_client import Parsed, Work
 
-from .failures import reason
+
+def reason(status_message: str) -> str:
+    if ours := re.findall(r"StartupError: (.+)", status_message):
+        return str(ours[-1])
+    lines = status_message.strip().splitlines()
+    return lines[-1] if lines else "See the logs in the Ray dashboard."
+
 
 Handle = Any  # Ray types a handle's methods as unions that no call narrows.
 
 
-async def generate(handle: Handle, job: Job) -> AsyncGenerator[Chunk | None, None]:
+async def generate(handle: Handle, job: Job) -> AsyncGenerator[ReplicaMessage, None]:
     stream = handle.remote(job)
     try:
         with _translated(handle):
             async for message in stream:
-                if isinstance(message, Exception):
-                    raise message
                 yield message
         raise ReplicaLost  # Its reader stops at the finish.
     finally:

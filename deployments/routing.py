@@ -6,7 +6,8 @@ from cachetools import TTLCache
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from raysponse.engine.admission import OVERDRAFT
-from raysponse.service.affinity import Affinity
+
+from .affinity import Affinity
 
 
 class CacheRouter(FIFOMixin, RequestRouter):

@@ -8,22 +8,22 @@ from tokenizers import Tokenizer
 
 from raysponse.backend.vllm.arguments import ENVIRONMENT, engine_arguments
 from raysponse.backend.vllm.engine import VllmEngine
-from raysponse.core.checkpoint import Checkpoint
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.logs import logger
-from raysponse.core.options import EngineOptions
+from raysponse.core.model_source import ModelSource
 
-from .adapter_files import Adapter
-from .config import ModelConfig
+from .config.lora import Adapter
+from .config.placement import Placement
+from .config.schema import ModelConfig
+from .config.vllm import check_installed
 from .model import ModelReplica
-from .placement import Placement
-from .vllm_config import check_installed
 
 
 class VllmReplica(ModelReplica):
     _vllm: VllmEngine | None = None
 
     async def start(
-        self, config: ModelConfig, placement: Placement, checkpoint: Checkpoint, options: EngineOptions
+        self, config: ModelConfig, placement: Placement, checkpoint: ModelSource, options: EngineOptions
     ) -> VllmEngine:
         check_installed()
         os.environ.update(ENVIRONMENT)

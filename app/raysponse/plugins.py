@@ -1,9 +1,9 @@
 """The public Python surface: all that is needed to teach Raysponse a new output format."""
 
 from raysponse.core.deltas import Append, Close, Delta, Open
-from raysponse.formats.family import Family, ThinkingSwitch
 from raysponse.formats.registry import parser_named, register
-from raysponse.formats.syntax import CallSyntax, Json, JsonObject, Markers, Name, ReasoningSyntax, Tagged
+from raysponse.formats.spelling.family import Family, ThinkingSwitch
+from raysponse.formats.spelling.syntax import CallSyntax, Json, JsonObject, Markers, Name, ReasoningSyntax, Tagged
 
 __all__ = [
     "Append",

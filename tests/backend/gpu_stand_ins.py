@@ -2,12 +2,12 @@
 
 import torch
 
-from raysponse.backend.attention import TorchAttention
-from raysponse.backend.fusion import FusedLayers
-from raysponse.backend.graphs import Graphing
-from raysponse.backend.kernels import Kernels
+from raysponse.backend.cuda.graphs import Graphing
+from raysponse.backend.paged.attention import TorchAttention
+from raysponse.backend.paged.fusion import FusedLayers
+from raysponse.backend.paged.kernels import Kernels
 from raysponse.core.job import Job
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 
 def plain_call(work):

@@ -7,19 +7,18 @@ from tokenizers.models import WordLevel
 
 from backend.gpu_stand_ins import STAND_INS
 from backend.tiny_models import VOCABULARY, drive, own_logits, tiny_model
-from raysponse.backend.checkpoint import read_config
 from raysponse.backend.load import general_forward
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.model.hf_model import read_config
+from raysponse.backend.model.selfcheck import disagreement
+from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.probe import Unsupported
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
-from raysponse.backend.selfcheck import disagreement
-from raysponse.backend.survey import Unsupported
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.interface import StatefulCapacity
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
-from raysponse.engine.stateful import StatefulCapacity
 
 OPTIONS = EngineOptions(dtype="float32", cache_gib=0.01)
 SMALL_CACHE = EngineOptions(cache_gib=2**-15)
@@ -126,7 +125,7 @@ def test_states_are_paid_for_from_the_cache():
     state_bytes, block_bytes = 2 * (3 * 56 + 4 * 8 * 6) * 4, 16 * 2 * 2 * 32 * 4
     blocks = (2**15 - 5 * state_bytes) // block_bytes
     assert capacity == StatefulCapacity(16, blocks, 512, 16 * blocks, state_count=5)
-    assert (capacity.shares_blocks, capacity.free_rows, capacity.runs_ahead) == (False, 0, False)
+    assert (capacity.shares_blocks, capacity.free_rows, capacity.overlaps_steps) == (False, 0, False)
 
 
 def test_more_sequences_than_states_write_the_model_s_own_tokens():

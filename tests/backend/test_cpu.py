@@ -13,13 +13,13 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from raysponse.backend.cpu.forward import FusedForward, obstacle
+from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
 from raysponse.backend.cpu.support import INSTRUCTION_SETS
 from raysponse.backend.load import load_runner
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 kernels = pytest.importorskip("raysponse.backend.cpu._kernels")
 
@@ -132,7 +132,7 @@ def test_logits_equal_those_of_transformers(saved, name, options):
     folder, expected = saved(name)
     cuts = [1, 2, 15, 16, 17, 32, 33, 130, 255, 256, 257, 598, 599, 600]
     actual = logits_after(load(folder, options), random_tokens(600), cuts)
-    assert obstacle(AutoConfig.from_pretrained(folder), options) is None
+    assert unsupported_reason(AutoConfig.from_pretrained(folder), options) is None
     assert relative_error(actual, expected[torch.tensor(cuts) - 1]) < (0.08 if options.quantize else 0.02)
 
 
@@ -187,7 +187,7 @@ def test_guesses_get_the_logits_that_decoding_them_one_by_one_would(saved, instr
 
 def test_sequences_share_the_blocks_of_a_prefix(saved, instruction_set):
     forward = load(saved("llama")[0])
-    shared = 2 * forward.capacity.block_tokens
+    shared = 2 * forward.capacity.block_size
     first, second = (random_tokens(shared) + random_tokens(9, seed) for seed in (1, 2))
     expected = torch.cat([forward.logits([span(tokens)]) for tokens in (first, second)])
     actual = forward.logits([span(second, shared, blocks=[70, 80, 91]), span(first, blocks=[70, 80, 90])])
@@ -274,12 +274,12 @@ def test_a_step_that_would_leave_its_memory_is_refused(saved, bad, message):
     ],
 )
 def test_an_obstacle_is_named(changes, dtype, expected):
-    assert obstacle(configure(**changes), replace(OPTIONS, dtype=dtype)) == expected
+    assert unsupported_reason(configure(**changes), replace(OPTIONS, dtype=dtype)) == expected
 
 
 def test_missing_kernels_are_an_obstacle(monkeypatch):
     monkeypatch.setitem(sys.modules, kernels.__name__, None)
-    assert "not built" in obstacle(configure(), OPTIONS)
+    assert "not built" in unsupported_reason(configure(), OPTIONS)
 
 
 def test_the_build_succeeds_without_a_compiler(tmp_path):
@@ -291,14 +291,14 @@ def test_the_build_succeeds_without_a_compiler(tmp_path):
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("RAYSPONSE_CPU_ISA", "sse2")
     with pytest.raises(StartupError, match="RAYSPONSE_CPU_ISA is 'sse2'"):
-        obstacle(configure(), OPTIONS)
+        unsupported_reason(configure(), OPTIONS)
 
 
 def test_a_float32_checkpoint_is_rounded_on_request(saved, tmp_path):
     random_model(configure(tie_word_embeddings=True)).save_pretrained(tmp_path)
     step = [span(random_tokens(20))]
     for options in (replace(OPTIONS, dtype="bfloat16"), replace(OPTIONS, quantize="int8")):
-        assert obstacle(AutoConfig.from_pretrained(tmp_path), options) is None
+        assert unsupported_reason(AutoConfig.from_pretrained(tmp_path), options) is None
         assert torch.equal(load(tmp_path, options).logits(step), load(saved("llama")[0], options).logits(step))
 
 

@@ -12,14 +12,14 @@ import torch
 
 from backend import gpu_stand_ins
 from backend.tiny_models import tiny_model
-from raysponse.backend.attention import BLOCK_TOKENS, Layer, TorchAttention, slots, store
-from raysponse.backend.capture import CudaCapture
-from raysponse.backend.fusion import count_kinds
-from raysponse.backend.kernels import triton_kernels
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.cuda.capture import CudaCapture
+from raysponse.backend.paged.attention import BLOCK_TOKENS, Layer, TorchAttention, slots, store
+from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.fusion import count_kinds
+from raysponse.backend.paged.kernels import triton_kernels
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_triton = pytest.mark.skipif(
@@ -41,10 +41,10 @@ needs_triton = pytest.mark.skipif(
     ],
 )
 def test_the_triton_kernel_equals_torch(layer, dtype, tolerance, splits, monkeypatch):
-    from raysponse.backend.triton_attention import TritonAttention
+    from raysponse.backend.cuda.triton_attention import TritonAttention
 
     # With two, a share spans several tiles of keys; with eight, some are empty.
-    monkeypatch.setattr("raysponse.backend.triton_attention._MOST_SPLITS", splits)
+    monkeypatch.setattr("raysponse.backend.cuda.triton_attention._MOST_SPLITS", splits)
     torch.manual_seed(0)
     blocks = random.Random(0).sample(range(60), 60)
     ranges = [(0, 1), (150, 151), (0, 37), (15, 16), (16, 17), (61, 131)]
@@ -60,7 +60,7 @@ def test_the_triton_kernel_equals_torch(layer, dtype, tolerance, splits, monkeyp
 
 @needs_triton
 def test_the_fused_layers_equal_torch():
-    from raysponse.backend import triton_layers
+    from raysponse.backend.cuda import triton_layers
 
     torch.manual_seed(0)
     wide, up = torch.randn(2, 1, 3, 1100)
@@ -79,7 +79,7 @@ def test_the_fused_layers_equal_torch():
 
 @needs_triton
 def test_a_model_passes_its_trials_with_every_kernel(monkeypatch):
-    monkeypatch.setattr("raysponse.backend.triton_attention._MOST_SPLITS", 2)  # The interpreter is slow.
+    monkeypatch.setattr("raysponse.backend.cuda.triton_attention._MOST_SPLITS", 2)  # The interpreter is slow.
     kernels = triton_kernels(CudaCapture() if DEVICE.type == "cuda" else gpu_stand_ins.plain_call)
     model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
     forward = paged_forward(model, EngineOptions(cache_gib=0.001, max_sequences=8), kernels)
@@ -89,7 +89,7 @@ def test_a_model_passes_its_trials_with_every_kernel(monkeypatch):
 
 @needs_triton
 def test_sinks_pass_the_trial_with_every_kernel(monkeypatch):
-    monkeypatch.setattr("raysponse.backend.triton_attention._MOST_SPLITS", 2)
+    monkeypatch.setattr("raysponse.backend.cuda.triton_attention._MOST_SPLITS", 2)
     kernels = replace(triton_kernels(gpu_stand_ins.plain_call), graphing=None)
     model = tiny_model("gpt_oss", num_hidden_layers=1, head_dim=8, sliding_window=4, num_local_experts=4).to(DEVICE)
     forward = paged_forward(model, EngineOptions(cache_gib=0.001), kernels)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from raysponse.backend.attention import Layer
+from raysponse.backend.paged.attention import Layer
 from raysponse.core.job import Job
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 triton = pytest.importorskip("triton")
 SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # The most for one program.
@@ -19,7 +19,7 @@ SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}  # The most for one program.
     ("capability", "features"), [(90, [None]), (86, [512, 50.0, torch.zeros(32, dtype=torch.bfloat16)])]
 )
 def test_every_kernel_compiles(capability, features, monkeypatch):
-    from raysponse.backend import triton_attention, triton_layers
+    from raysponse.backend.cuda import triton_attention, triton_layers
 
     compiled = []
 

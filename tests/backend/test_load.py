@@ -9,14 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from backend.tiny_models import tiny_model
-from raysponse.backend.checkpoint import read_config
-from raysponse.backend.cpu.forward import obstacle
+from raysponse.backend.cpu.forward import unsupported_reason
 from raysponse.backend.load import load_runner
+from raysponse.backend.model.hf_model import read_config
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.runner import Span
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.interface import Span
 
 OPTIONS = EngineOptions(device="cpu", threads=1, cache_gib=0.01)
 
@@ -54,14 +53,14 @@ def test_a_runner_generates_as_transformers_does_and_logs_its_path(model_type, p
 
 def test_the_tuned_path_leaves_torch_one_thread_and_loads_no_modeling_code(tmp_path):
     tiny_model("llama", hidden_size=128, intermediate_size=128).bfloat16().save_pretrained(tmp_path)
-    if reason := obstacle(read_config(tmp_path), OPTIONS):
+    if reason := unsupported_reason(read_config(tmp_path), OPTIONS):
         pytest.skip(reason)
     script = """
 import pathlib, sys, torch
 from raysponse.backend.load import load_runner
 from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.core.engine_options import EngineOptions
+from raysponse.engine.interface import Span
 runner = load_runner(pathlib.Path(sys.argv[1]), EngineOptions(device="cpu", threads=2, cache_gib=0.01))
 sampled = runner.run([Span(0, Job([5, 9], 1), [5, 9], 0, 2, [0])])
 print(len(sampled), torch.get_num_threads(), "transformers.modeling_utils" in sys.modules)
@@ -86,7 +85,7 @@ def test_the_thread_that_steps_gets_the_threads(folder):
 def test_options_set_the_capacity(folder):
     options = EngineOptions("cpu", "bfloat16", threads=1, cache_gib=2**-14, context_tokens=100, step_tokens=7)
     capacity = load_runner(folder, options).capacity
-    assert capacity.block_count * capacity.block_tokens == 2**16 // (2 * 2 * 2 * 8 * 2)
+    assert capacity.block_count * capacity.block_size == 2**16 // (2 * 2 * 2 * 8 * 2)
     assert (capacity.context_tokens, capacity.step_tokens) == (100, 7)
 
 

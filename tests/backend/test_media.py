@@ -15,14 +15,13 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransfo
 
 from backend.tiny_media_models import ID, save_media_model, tokenizer
 from raysponse.backend.load import load_runner
-from raysponse.backend.media import step, trial
+from raysponse.backend.media import encoder as step
+from raysponse.backend.media import probe as trial
 from raysponse.backend.media.processor import Processor
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError
-from raysponse.core.job import Job
-from raysponse.core.media import Medium
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.loop import Engine
+from raysponse.core.job import Job, Medium, Sampling
+from raysponse.engine.engine import Engine
 from raysponse.media import decode
 
 OPTIONS = EngineOptions(device="cpu", dtype="float32", threads=1, cache_gib=0.001, step_tokens=23, video_frames=3)

@@ -10,15 +10,14 @@ from tokenizers.models import WordLevel
 
 from backend.gpu_stand_ins import STAND_INS, decode_attention
 from backend.tiny_models import VOCABULARY, own_logits, tiny_model
-from raysponse.backend.fusion import count_kinds
-from raysponse.backend.graphs import Graphing
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.cuda.graphs import Graphing
+from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.fusion import count_kinds
 from raysponse.backend.runner import ModelRunner
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.loop import Engine
-from raysponse.engine.runner import Span
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.engine import Engine
+from raysponse.engine.interface import Span
 
 OPTIONS = EngineOptions(cache_gib=0.001, max_sequences=8)
 JOB = Job([], 1)
@@ -77,7 +76,7 @@ def test_decodes_replay_the_smallest_graph_that_holds_them(model):
 
 def test_an_engine_that_runs_ahead_on_graphs_writes_the_model_s_own_tokens(model):
     forward = paged_forward(model, OPTIONS, STAND_INS)
-    forward.capacity = replace(forward.capacity, runs_ahead=True, step_tokens=16)
+    forward.capacity = replace(forward.capacity, overlaps_steps=True, step_tokens=16)
     tokenizer = Tokenizer(WordLevel({f"t{token}": token for token in range(VOCABULARY)}, "t0"))
     jobs = [Job(prompt, 20, Sampling(temperature=0)) for prompt in ([5], [6, 7, 8] * 4, list(range(10, 50)))]
 

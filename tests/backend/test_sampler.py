@@ -5,10 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from raysponse.backend import sampler
-from raysponse.core.job import Job
-from raysponse.core.sampling import Sampling
-from raysponse.engine.runner import Span
+from raysponse.backend.sampling import sampler
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.interface import Span
 
 SHARES = [0.1, 0.4, 0.05, 0.3, 0.15]
 

@@ -7,13 +7,12 @@ import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 
-from raysponse.backend.candidates import Candidates
-from raysponse.backend.penalties import dry, penalties
-from raysponse.backend.sampler import sample
-from raysponse.core.job import Job
-from raysponse.core.sampling import ORDER, Sampling
-from raysponse.engine.runner import Span
-from raysponse.prompt.breakers import Breakers
+from raysponse.backend.sampling.candidates import Candidates
+from raysponse.backend.sampling.penalties import dry, penalties
+from raysponse.backend.sampling.sampler import sample
+from raysponse.core.job import ORDER, Job, Sampling
+from raysponse.engine.interface import Span
+from raysponse.prompt.dry_breakers import Breakers
 from support.checkpoints import byte_tokenizer
 
 SHARES = [0.1, 0.4, 0.05, 0.3, 0.15]

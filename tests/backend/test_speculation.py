@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 
 from backend.tiny_models import tiny_model
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.paged.forward import paged_forward
 from raysponse.backend.runner import ModelRunner
-from raysponse.core.job import Job
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.job import Job, Sampling
+from raysponse.engine.engine import Stepper
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
-from raysponse.engine.stepper import Stepper
 from support.checkpoints import byte_tokenizer
 
 FEW = tuple((token, 9.0) for token in (5, 6, 7))  # So that the output repeats itself, and guesses are often right.
@@ -26,11 +25,11 @@ SAMPLINGS = [
 ]
 
 
-def generate(**abilities):
+def generate(**capabilities):
     """Tokens and logprobs, the number of steps, and how many ran ahead. The cache is too small for all at once."""
     forward = paged_forward(tiny_model("llama"), EngineOptions(cache_gib=0.01))
-    block_count = 160 // forward.capacity.block_tokens
-    forward.capacity = replace(forward.capacity, **{"block_count": block_count, "free_rows": 0} | abilities)
+    block_count = 160 // forward.capacity.block_size
+    forward.capacity = replace(forward.capacity, **{"block_count": block_count, "free_rows": 0} | capabilities)
     logits, carries = forward.logits, []
     forward.logits = lambda spans, *carried: carries.append(len(carried)) or logits(spans, *carried)
     runner = ModelRunner(forward, 1)
@@ -46,9 +45,9 @@ def generate(**abilities):
     return tokens, [piece.logprobs.own for own in pieces for piece in own], len(carries), sum(carries)
 
 
-@pytest.mark.parametrize("abilities", [{"free_rows": 64}, {"runs_ahead": True}])
-def test_output_is_the_same(abilities):
+@pytest.mark.parametrize("capabilities", [{"free_rows": 64}, {"overlaps_steps": True}])
+def test_output_is_the_same(capabilities):
     tokens, logprobs, plain_steps, _ = generate()
-    *output, steps, ahead = generate(**abilities)
+    *output, steps, ahead = generate(**capabilities)
     assert output == [tokens, pytest.approx(logprobs, abs=1e-4)]
-    assert ahead > 20 if "runs_ahead" in abilities else steps < plain_steps - 10
+    assert ahead > 20 if "overlaps_steps" in capabilities else steps < plain_steps - 10

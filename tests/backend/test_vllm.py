@@ -6,26 +6,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from raysponse.backend.sampler import sample
+from raysponse.backend.sampling.sampler import sample
 from raysponse.backend.vllm.arguments import FIXED, engine_arguments
 from raysponse.backend.vllm.engine import VllmEngine
 from raysponse.backend.vllm.request import job_in, logprobs_of, parameters_of, prompt_of
 from raysponse.backend.vllm.rows import Row, decide
-from raysponse.core.control import Control
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost
-from raysponse.core.job import Job, Logprobs
-from raysponse.core.media import Medium
-from raysponse.core.options import EngineOptions
-from raysponse.core.sampling import Sampling
-from raysponse.engine.guide import Guides
-from raysponse.engine.loop import Engine
-from raysponse.engine.runner import Capacity, Sampled
+from raysponse.core.job import ConstraintSpec, Job, Logprobs, Medium, Sampling
+from raysponse.engine.constraints import ConstraintFactory
+from raysponse.engine.engine import Engine
+from raysponse.engine.interface import Capacity, Sampled
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 END = TOKENIZER.token_to_id("<|im_end|>")
 JOB = Job([5, 6, 7], 24, seed=2**70, end_tokens=frozenset({END}))
-GUIDED = replace(JOB, control=Control('start: "[" /[a-z]{12}/ "]"'))
+GUIDED = replace(JOB, constraints=ConstraintSpec('start: "[" /[a-z]{12}/ "]"'))
 
 
 def logits_after(tokens):
@@ -33,7 +30,7 @@ def logits_after(tokens):
 
 
 class Runner:
-    capacity = Capacity(block_tokens=4, block_count=64, step_tokens=64, context_tokens=64)
+    capacity = Capacity(block_size=4, block_count=64, step_tokens=64, context_tokens=64)
 
     def run(self, spans):
         return [sample(logits_after(span.tokens), [span])[0] for span in spans if span.samples]
@@ -54,7 +51,7 @@ class Client:
         try:
             while len(output) < min(self.lasts, parameters["max_tokens"]):
                 if len(output) in (0, 7):  # As after a preemption.
-                    row = Row(job_in(parameters["extra_args"], prompt), output, Guides(TOKENIZER))
+                    row = Row(job_in(parameters["extra_args"], prompt), output, ConstraintFactory(TOKENIZER))
                 output.append(int(decide(logits_after(prompt + output), {0: row}).argmax()))
                 yield Sampled(output[-1]), 2
                 await asyncio.sleep(0)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from raysponse.core.job import Job
-from raysponse.engine.runner import Span
+from raysponse.engine.interface import Span
 
 VOCABULARY = 97
 SHAPE = {
@@ -46,7 +46,7 @@ def drive(forward, prompt_lengths=(3, 21, 20, 70), chunk=13, steps=10):
     rng = random.Random(0)
     jobs = [Job([rng.randrange(3, VOCABULARY) for _ in range(length)], steps) for length in prompt_lengths]
     tokens, computed = [list(job.prompt) for job in jobs], [0] * len(jobs)
-    width = -(-(max(prompt_lengths) + steps) // forward.capacity.block_tokens)
+    width = -(-(max(prompt_lengths) + steps) // forward.capacity.block_size)
     scattered = rng.sample(range(width * len(jobs)), width * len(jobs))
     blocks = [scattered[key :: len(jobs)] for key in range(len(jobs))]
     for step in range(steps):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from raysponse.engine.runner import Capacity
+from raysponse.engine.interface import Capacity
 from support.checkpoints import write_checkpoint
 from support.scripted import ScriptedRunner, scripted_server
 
@@ -22,7 +22,7 @@ def call(name, **arguments):
 class Mender(ScriptedRunner):
     """Takes each step only once its prompt shows the result of the one before."""
 
-    capacity = Capacity(block_tokens=16, block_count=8192, step_tokens=4096, context_tokens=CONTEXT_TOKENS)
+    capacity = Capacity(block_size=16, block_count=8192, step_tokens=4096, context_tokens=CONTEXT_TOKENS)
 
     def run(self, spans):
         prompt = self.tokenizer.decode(spans[-1].job.prompt)
@@ -58,6 +58,6 @@ def test_codex_runs_a_command_applies_a_patch_and_reports_in_a_schema(run_exampl
     ]
     assert file == "file: Hello, sea."
     assert "<think>Read it first.</think>" in mender.prompt
-    assert "fixed" in mender.runner.job.control.grammar
+    assert "fixed" in mender.runner.job.constraints.grammar
     used = ("WebSocket /v1/responses" in caplog.text, "POST /v1/responses" in caplog.text)
     assert used == (websocket == "true", websocket == "false")

@@ -7,9 +7,9 @@ import re
 import pytest
 from transformers import SmolLM3Config
 
-from raysponse.backend.cpu.support import obstacle
+from raysponse.backend.cpu.support import unsupported_reason
 from raysponse.backend.load import choose_device
-from raysponse.core.options import EngineOptions
+from raysponse.core.engine_options import EngineOptions
 from support.cluster import served
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
@@ -21,7 +21,7 @@ def url(tmp_path_factory):
     if running := os.environ.get("RAYSPONSE_BASE_URL"):
         yield running
         return
-    has_kernels = obstacle(SmolLM3Config(), EngineOptions(quantize="int8")) is None
+    has_kernels = unsupported_reason(SmolLM3Config(), EngineOptions(quantize="int8")) is None
     faster = ["--quantize", "int8"] if has_kernels and choose_device(EngineOptions()).type == "cpu" else []
     with served(tmp_path_factory.mktemp("served"), MODEL, *faster) as server:
         yield f"{server.url}/v1"

@@ -9,8 +9,8 @@ import ray
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from raysponse.deployments.config import AppConfig, UserConfig
-from raysponse.deployments.placement import place
+from raysponse.deployments.config.placement import place
+from raysponse.deployments.config.schema import AppConfig, UserConfig
 
 CONFIGS = files("raysponse.configs")
 

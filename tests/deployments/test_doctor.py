@@ -5,7 +5,7 @@ import pytest
 import transformers
 from typer.testing import CliRunner
 
-from raysponse.deployments.cli import app
+from raysponse.deployments.cli.main import app
 from support.checkpoints import CAPABLE, STRICT, byte_tokenizer, write_checkpoint
 
 CONFIG = """applications:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from raysponse.deployments.config import AppConfig
-from raysponse.deployments.installation import Installation
-from raysponse.deployments.serve_file import load, our_args
+from raysponse.deployments.cli.serve_file import load, our_args
+from raysponse.deployments.config.installation import Installation
+from raysponse.deployments.config.schema import AppConfig
 from support.checkpoints import PLAIN, write_checkpoint
 from support.cluster import RAYSPONSE, environment, free_port, write_config
 

@@ -7,13 +7,13 @@ import pytest
 
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
-from raysponse.deployments.adapter_files import Adapter
-from raysponse.deployments.adapters import with_adapters
-from raysponse.deployments.config import AppConfig
+from raysponse.deployments.cli.preflight import check_vllm
+from raysponse.deployments.config.lora import Adapter
+from raysponse.deployments.config.placement import place
+from raysponse.deployments.config.schema import AppConfig
+from raysponse.deployments.config.validation import validated
 from raysponse.deployments.graph import build
-from raysponse.deployments.placement import place
-from raysponse.deployments.preflight import check_vllm
-from raysponse.deployments.validation import validated
+from raysponse.deployments.served_models import with_adapters
 
 
 def config(**keys):

@@ -5,9 +5,9 @@ import pytest
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Job
 from raysponse.engine.admission import Admission
+from raysponse.engine.engine import Stepper
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
-from raysponse.engine.stepper import Stepper
 from support.reciter import Reciter
 
 

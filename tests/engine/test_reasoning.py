@@ -1,7 +1,7 @@
 import pytest
 
-from raysponse.core.control import Budget
-from raysponse.engine.reasoning import ReasoningWatch
+from raysponse.core.job import Budget
+from raysponse.engine.constraints import ReasoningWatch
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER, SPELLER = byte_tokenizer(), byte_tokenizer([], [])

@@ -7,7 +7,7 @@ import pytest
 
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Job
-from raysponse.engine.runner import Capacity, Sampled
+from raysponse.engine.interface import Capacity, Sampled
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 from support.checkpoints import byte_tokenizer

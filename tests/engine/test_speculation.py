@@ -6,31 +6,33 @@ from types import SimpleNamespace
 
 import pytest
 
-from raysponse.core.control import Budget, Control
-from raysponse.core.job import Job, Logprobs
-from raysponse.core.sampling import Sampling
-from raysponse.engine.continued import Continued
-from raysponse.engine.guide import Guides
-from raysponse.engine.runner import Capacity, Sampled
+from raysponse.core.job import Budget, ConstraintSpec, Job, Logprobs, Sampling
+from raysponse.engine.constraints import ConstraintFactory
+from raysponse.engine.engine import Stepper
+from raysponse.engine.interface import Capacity, Sampled
 from raysponse.engine.scheduler import Scheduler
-from raysponse.engine.sequence import Sequence
-from raysponse.engine.stepper import Stepper
+from raysponse.engine.sequence import Continued, Sequence
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
-GUIDES = Guides(TOKENIZER)
+GUIDES = ConstraintFactory(TOKENIZER)
 END = TOKENIZER.token_to_id("<|im_end|>")
 LETTERS = TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz").ids
 PERIOD = 13
 BUDGET = Budget(17, ("<think>",), ("</think>",), ("</think>:",), {}, is_open=True)
-CONTROLS = [Control(), Control("start: /[a-w]{30}/"), Control(None, BUDGET), Control('start: /[a-z]{9}/ "1" /[a-z]+/')]
+CONTROLS = [
+    ConstraintSpec(),
+    ConstraintSpec("start: /[a-w]{30}/"),
+    ConstraintSpec(None, BUDGET),
+    ConstraintSpec('start: /[a-z]{9}/ "1" /[a-z]+/'),
+]
 
 
 class Bench:
     """Says what it said `PERIOD` tokens ago, but for a share of `slips`."""
 
-    def __init__(self, slips=0.1, block_count=200, step_tokens=64, speculate=True, **abilities):
-        self.capacity = Capacity(4, block_count, step_tokens, 4 * block_count, **abilities)
+    def __init__(self, slips=0.1, block_count=200, step_tokens=64, speculate=True, **capabilities):
+        self.capacity = Capacity(4, block_count, step_tokens, 4 * block_count, **capabilities)
         self.scheduler = Scheduler(self, 8, speculate)
         self.stepper = Stepper(self, self.scheduler)
         self.slips, self.cache, self.outputs = slips, {}, []
@@ -85,21 +87,23 @@ def tokens_of(output):
     return [piece.token for piece in output if not isinstance(piece, str)]
 
 
-@pytest.mark.parametrize("abilities", [{"free_rows": 32}, {"runs_ahead": True}, {"free_rows": 3, "runs_ahead": True}])
-def test_output_is_the_same_through_stops_guides_preemption_departures_and_reuse(abilities):
+@pytest.mark.parametrize(
+    "capabilities", [{"free_rows": 32}, {"overlaps_steps": True}, {"free_rows": 3, "overlaps_steps": True}]
+)
+def test_output_is_the_same_through_stops_guides_preemption_departures_and_reuse(capabilities):
     guessed = carried = 0
     for seed in range(25):
         rng = random.Random(seed)
-        bench = Bench(0.1, rng.randint(40, 60), rng.choice([5, 16, 64]), **abilities)
+        bench = Bench(0.1, rng.randint(40, 60), rng.choice([5, 16, 64]), **capabilities)
         jobs, departed = [], set()
         for _ in range(10):
             prompt = rng.choices(LETTERS, k=PERIOD) * 2
             if jobs and rng.random() < 0.5:  # It finds whatever an earlier one left in the cache.
                 key = rng.randrange(len(jobs))
                 prompt = (jobs[key].prompt + tokens_of(plain_output(jobs[key])))[:90]
-            control = rng.choice(CONTROLS) if seed % 2 else Control()
+            control = rng.choice(CONTROLS) if seed % 2 else ConstraintSpec()
             stop = rng.choice([(), ("q",), ("a", "zz")])
-            jobs.append(Job(prompt, rng.randint(1, 60), end_tokens=frozenset({END}), stop=stop, control=control))
+            jobs.append(Job(prompt, rng.randint(1, 60), end_tokens=frozenset({END}), stop=stop, constraints=control))
             bench.add(jobs[-1])
             for _ in range(rng.randint(0, 12)):
                 if bench.scheduler.sequences:
@@ -111,12 +115,12 @@ def test_output_is_the_same_through_stops_guides_preemption_departures_and_reuse
         assert [outputs[key] for key in stayed] == [plain_output(jobs[key]) for key in stayed]
         assert bench.scheduler.pool.free == bench.capacity.block_count
         guessed, carried = guessed + bench.guessed, carried + bench.carried
-    assert (guessed > 100, carried > 100) == ("free_rows" in abilities, "runs_ahead" in abilities)
+    assert (guessed > 100, carried > 100) == ("free_rows" in capabilities, "overlaps_steps" in capabilities)
 
 
-@pytest.mark.parametrize("control", [Control(), Control("start: /[a-z]+/"), Control(None, BUDGET)])
+@pytest.mark.parametrize("control", [ConstraintSpec(), ConstraintSpec("start: /[a-z]+/"), ConstraintSpec(None, BUDGET)])
 def test_copying_takes_few_steps(control):
-    job, bench = Job(LETTERS[:PERIOD] * 2, 100, control=control), Bench(slips=0, free_rows=4)
+    job, bench = Job(LETTERS[:PERIOD] * 2, 100, constraints=control), Bench(slips=0, free_rows=4)
     assert bench.finish(job) == [plain_output(job, slips=0)]
     assert bench.steps < 45
 
@@ -136,13 +140,13 @@ def test_it_is_off_where_told_or_unable_or_unprofitable(settings, sampling, coun
 
 
 def test_a_sequence_that_reads_its_last_token_is_not_run_ahead():
-    bench = Bench(runs_ahead=True)
+    bench = Bench(overlaps_steps=True)
     bench.finish(Job(LETTERS, 9), Job(LETTERS[1:], 9, Sampling(presence_penalty=1)))
     assert (bench.steps, bench.carried) == (9, 0)
 
 
 def test_a_failure_while_running_ahead_ends_its_requests_and_not_the_next(monkeypatch):
-    bench, job = Bench(runs_ahead=True), Job(LETTERS, 9)
+    bench, job = Bench(overlaps_steps=True), Job(LETTERS, 9)
     bench.add(job)
     bench.step()
     with monkeypatch.context() as patch:

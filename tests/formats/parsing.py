@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from raysponse.core.deltas import Append, Open
 from raysponse.core.job import Piece
-from raysponse.formats import syntaxes
-from raysponse.formats.family import Family
-from raysponse.formats.parser import advance, start
+from raysponse.formats.parser.state import advance, start
+from raysponse.formats.spelling import builtin_syntaxes as syntaxes
+from raysponse.formats.spelling.family import Family
 
 TOOLS = {"brew": {}, "ring": {}}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from raysponse.formats import families
 from raysponse.formats.detect import detect
-from raysponse.formats.family import Family
+from raysponse.formats.spelling import builtin_families as families
+from raysponse.formats.spelling.family import Family
 
 THINK_TOKENS = {"<think>": 1, "</think>": 2}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from raysponse.core.wire import read
-from raysponse.service.recording import Recording
+from raysponse.deployments.cli.parse import Recording
 from support.wire import outline
 
 TOOL = {"name": "tide", "parameters": {"properties": {"any": {"anyOf": [{}, {"type": "null"}]}}}}

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from formats.parsing import FAMILIES, message, parse, reasoning
-from raysponse.formats.syntax import Tagged
+from raysponse.formats.spelling.syntax import Tagged
 
 SIGNS = [*"{}[]()\"',:;=\\ \n`<>x7🫖", "</", "null", "True", "brew", '"name"', '"""', "\\u00", "\\N{", "```json"]
 ARGUMENTS = ['{"leaf": "green", "cups": [1, {"a": null}], "hot": true}', "{}", json.dumps({"note": "steep " * 16})]

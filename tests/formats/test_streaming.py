@@ -7,7 +7,7 @@ import pytest
 from formats.parsing import FAMILIES, HERMES, QWEN3, TOOLS, call, fold, message, reasoning
 from raysponse.core.deltas import Append, Close, Open
 from raysponse.core.job import Piece
-from raysponse.formats.parser import advance, start
+from raysponse.formats.parser.state import advance, start
 
 IDS = {marker: 100 + index for index, marker in enumerate(QWEN3.markers)}
 RING = ["<tool_call>", '{"name":', ' "ring"}', "</tool_call>"]

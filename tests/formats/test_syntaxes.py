@@ -3,7 +3,7 @@
 import pytest
 
 from formats.parsing import FAMILIES, call, check, family, message, parse, reasoning
-from raysponse.formats import syntaxes
+from raysponse.formats.spelling import builtin_syntaxes as syntaxes
 
 RUNG, CUPS = call("ring", "{}"), call("brew", '{"cups": 2}')
 QWEN = "<function=brew>\n<parameter=cups>\n2\n</parameter>\n</function>"

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raysponse.api.responses_body import ResponsesBody
+from raysponse.api.responses.body import ResponsesBody
 from raysponse.core.wire import read
 from raysponse.prompt.prompter import Prompter
-from raysponse.prompt.vocabulary import FILLER, Vocabulary, unshield
+from raysponse.prompt.tokenizer import FILLER, PromptTokenizer, unescape
 from support import checkpoints
 from support.wire import TIDE
 
@@ -38,7 +38,7 @@ each_template = pytest.mark.parametrize("name", ["PLAIN", "CAPABLE", "STRICT", "
 
 @each_template
 def test_nothing_vanishes_whatever_the_template_lacks(tmp_path, name):
-    text = unshield(render(tmp_path, getattr(checkpoints, name), "word").shielded_text)
+    text = unescape(render(tmp_path, getattr(checkpoints, name), "word").escaped_text)
     assert [text.count(f"word{digit}") for digit in "0123456789AB"] == [1] * 12
 
 
@@ -51,7 +51,7 @@ def test_control_tokens_that_a_client_typed_stay_text(tmp_path, name):
 
 
 def test_reasoning_and_calls_join_one_assistant_turn(tmp_path):
-    assert render(tmp_path, checkpoints.CAPABLE, "w").shielded_text.endswith(
+    assert render(tmp_path, checkpoints.CAPABLE, "w").escaped_text.endswith(
         "<|im_start|>assistant\n<think>w6</think>"
         '<tool_call>{"name": "tide", "arguments": {"port": "w7"}}</tool_call>'
         '<tool_call>{"name": "tide", "arguments": {"arguments": "broken w8"}}</tool_call><|im_end|>\n'
@@ -62,8 +62,8 @@ def test_reasoning_and_calls_join_one_assistant_turn(tmp_path):
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from([*CONTROLS, FILLER, FILLER[:4], FILLER[1:], "<", "|", "Q", "é", " "])).map("".join))
 def test_shielded_text_tokenizes_as_if_there_were_no_control_tokens(text):
-    vocabulary = Vocabulary(checkpoints.byte_tokenizer(), "", checkpoints.MARKERS)
-    assert vocabulary.encode(vocabulary.shield(text)) == checkpoints.byte_tokenizer([], []).encode(text).ids
+    vocabulary = PromptTokenizer(checkpoints.byte_tokenizer(), "", checkpoints.MARKERS)
+    assert vocabulary.encode(vocabulary.escape(text)) == checkpoints.byte_tokenizer([], []).encode(text).ids
 
 
 def test_reasoning_that_the_template_leaves_out_is_reported(api):
@@ -78,4 +78,4 @@ def test_a_template_switch_counts_only_as_a_word_of_its_own(tmp_path):
     template = "{{ messages[0].content.replace('/no_think', '').replace('/think', '') }}"
     body = read(ResponsesBody, {"input": "/no_think See /think/notes and <|im_/thinkend|>"})
     prompt = Prompter(checkpoints.write_checkpoint(tmp_path, template)).render(body.input, [])
-    assert unshield(prompt.shielded_text) == " See /think/notes and <|im_/thinkend|>"
+    assert unescape(prompt.escaped_text) == " See /think/notes and <|im_/thinkend|>"

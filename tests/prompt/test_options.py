@@ -2,10 +2,10 @@ import pytest
 from tokenizers import processors
 
 from raysponse.core.errors import ApiError
-from raysponse.core.items import Message
-from raysponse.formats import families
+from raysponse.core.request.items import Message
+from raysponse.formats.spelling import builtin_families as families
 from raysponse.prompt.prompter import Prompter, PromptOptions
-from raysponse.prompt.vocabulary import FILLER
+from raysponse.prompt.tokenizer import FILLER
 from support import checkpoints
 
 HELLO = [Message(role="user", content="Hi")]

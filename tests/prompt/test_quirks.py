@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from raysponse.api.responses_body import ResponsesBody
+from raysponse.api.responses.body import ResponsesBody
 from raysponse.core.wire import read
-from raysponse.formats import families
+from raysponse.formats.spelling import builtin_families as families
 from raysponse.prompt.prompter import Prompter, PromptOptions
-from raysponse.prompt.vocabulary import unshield
+from raysponse.prompt.tokenizer import unescape
 from support import checkpoints
 from support.wire import TIDE
 
@@ -111,7 +111,7 @@ def prompt(prompter, items, tools=(), thinking=None):
 
 
 def text(*arguments, **options):
-    return unshield(prompt(*arguments, **options).shielded_text)
+    return unescape(prompt(*arguments, **options).escaped_text)
 
 
 @pytest.mark.parametrize("quirk", QUIRKS)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raysponse.service import hold
+from raysponse.service.state import conversation_lease as hold
 from store.databases import row_counts, sql, using
 from support.scripted import wait_until
 from support.wire import refusal
@@ -62,7 +62,7 @@ def test_a_hold_given_up_at_once_is_free(one, url, is_cancelled):
     id = one.sdk.conversations.create().id
 
     async def twice(database):
-        first, second = hold.Hold(database, "", id), hold.Hold(database, "", id)
+        first, second = hold.ConversationLease(database, "", id), hold.ConversationLease(database, "", id)
         if is_cancelled:
             taking = asyncio.create_task(first.take())
             await asyncio.sleep(0)

@@ -6,13 +6,13 @@ from openai.types.responses import ResponseItem
 from pydantic import TypeAdapter
 
 from raysponse.core.errors import ApiError
-from raysponse.core.items import Reference
 from raysponse.core.paging import PageQuery
+from raysponse.core.request.items import Reference
 from raysponse.media.limits import MediaLimits
-from raysponse.service.archive import Archive
-from raysponse.service.intake import Intake
-from raysponse.service.runs import Runs
-from raysponse.service.upkeep import DAY_S, sweep
+from raysponse.service.background import Runs
+from raysponse.service.planning.attachments import Attachments
+from raysponse.service.state.retention import DAY_S, sweep
+from raysponse.service.tenant_store import TenantStore
 from raysponse.store import responses
 from raysponse.store.runs import Idempotency
 from store.databases import row_counts, sql, using
@@ -155,7 +155,7 @@ def test_another_tenant_finds_nothing_and_changes_nothing(one, url):
     item, before = made.output[0].id, row_counts(url)
 
     async def pry(database):
-        stranger = Archive(database, Runs(database), Intake(MediaLimits()), "stranger")
+        stranger = TenantStore(database, Runs(database), Attachments(MediaLimits()), "stranger")
         for attempt in (
             stranger.response(made.id),
             stranger.input_items(made.id, PageQuery()),

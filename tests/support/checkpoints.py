@@ -4,7 +4,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from raysponse.core.checkpoint import Checkpoint
+from raysponse.core.model_source import ModelSource
 
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -60,4 +60,4 @@ def write_checkpoint(folder, template, context_tokens=4096, tokenizer=None, **st
     config = {"max_position_embeddings": context_tokens, "vocab_size": tokenizer.get_vocab_size(), **stated}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "<|im_end|>"}))
-    return Checkpoint.fetch(str(folder), weights=False)
+    return ModelSource.fetch(str(folder), weights=False)

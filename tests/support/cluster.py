@@ -12,7 +12,7 @@ import openai
 import psutil
 import yaml
 
-from raysponse.deployments.serve_file import IMPORT_PATH
+from raysponse.deployments.cli.serve_file import IMPORT_PATH
 from support.scripted import wait_until
 
 RAYSPONSE = str(Path(sys.executable).with_name("raysponse"))

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from raysponse.deployments.isolation import local_ray_environment
+from raysponse.deployments.cli.ray_environment import local_ray_environment
 from support.checkpoints import CAPABLE, write_checkpoint
 from support.cluster import free_port
 from support.scripted import wait_until

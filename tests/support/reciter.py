@@ -8,7 +8,7 @@ import random
 import time
 from functools import lru_cache
 
-from raysponse.engine.runner import Capacity, Sampled
+from raysponse.engine.interface import Capacity, Sampled
 from support.scripted import ScriptedRunner
 from support.wire import TIDE
 
@@ -37,7 +37,7 @@ def gist(response):
 
 
 class Reciter(ScriptedRunner):
-    capacity = Capacity(block_tokens=16, block_count=2048, step_tokens=512, context_tokens=4096)
+    capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
 
     def __init__(self, folder=None, pause_s=0.0):
         super().__init__()

@@ -1,6 +1,6 @@
 """The real application around the reciter."""
 
-from raysponse.deployments.config import AppConfig
+from raysponse.deployments.config.schema import AppConfig
 from raysponse.deployments.graph import assemble
 from raysponse.deployments.model import ModelReplica
 from support.reciter import Reciter

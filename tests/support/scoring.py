@@ -1,7 +1,7 @@
 """Logprobs for the scripted model."""
 
 from raysponse.core.job import Logprobs
-from raysponse.engine.runner import Sampled
+from raysponse.engine.interface import Sampled
 
 
 def score_tokens(runner, monkeypatch):

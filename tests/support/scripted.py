@@ -12,13 +12,13 @@ import openai
 import uvicorn
 
 from raysponse.api.app import create_app
-from raysponse.api.auth import tenants_by_digest
-from raysponse.engine.loop import Engine
-from raysponse.engine.runner import Capacity, Sampled
-from raysponse.service.model import Model
-from raysponse.service.parsing import parse_batch
-from raysponse.service.sealing import Sealer
+from raysponse.api.transport.auth import tenants_by_digest
+from raysponse.engine.engine import Engine
+from raysponse.engine.interface import Capacity, Sampled
+from raysponse.service.models.parser_client import parse_batch
+from raysponse.service.models.served_model import ServedModel
 from raysponse.service.service import Service
+from raysponse.service.state.encryption import Cipher
 from raysponse.store.database import Database, parse_url
 from raysponse.store.migrate import migrate
 from support.checkpoints import CAPABLE, PLAIN, byte_tokenizer, write_checkpoint
@@ -28,7 +28,7 @@ TEMPLATES = {"capable": CAPABLE, "plain": PLAIN}
 
 
 class ScriptedRunner:
-    capacity = Capacity(block_tokens=16, block_count=2048, step_tokens=512, context_tokens=4096)
+    capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
 
     def __init__(self):
         self.tokenizer = byte_tokenizer()
@@ -84,10 +84,11 @@ def scripted_server(folder, store_url=None, keys=(), runner=None):
     async def serve():
         engine = Engine(runner, runner.tokenizer, max_sequences=64)
         models = [
-            Model(name, write_checkpoint(folder / name, text), engine.generate) for name, text in TEMPLATES.items()
+            ServedModel(name, write_checkpoint(folder / name, text), engine.generate)
+            for name, text in TEMPLATES.items()
         ]
         await migrate(database := Database(parse_url(store_url or f"sqlite:///{folder}/store.db")))
-        service = Service(models, parse_elsewhere, Sealer(["a key for tests"]), database)
+        service = Service(models, parse_elsewhere, Cipher(["a key for tests"]), database)
         server = uvicorn.Server(uvicorn.Config(create_app(service, tenants_by_digest(keys)), log_config=None))
         started.update(server=server, engine=engine, service=service)
         await server.serve([listener])

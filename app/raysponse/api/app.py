@@ -11,10 +11,13 @@ from starlette.requests import ClientDisconnect
 from starlette.status import WS_1011_INTERNAL_ERROR
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raysponse.api import chat, completions, conversations, models, pages, responses, socket, stored_responses
-from raysponse.api.auth import RequireKey
-from raysponse.api.http import error_reply, json_reply
-from raysponse.api.request_log import RequestLog
+from raysponse.api import conversations, models, pages
+from raysponse.api.completions import chat, text
+from raysponse.api.responses import routes as responses
+from raysponse.api.transport.auth import RequireKey
+from raysponse.api.transport.http import error_reply, json_reply
+from raysponse.api.transport.request_log import RequestLog
+from raysponse.api.websocket import routes as websocket
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.logs import log_failure
 from raysponse.service.service import Service
@@ -24,7 +27,7 @@ def create_app(service: Service, tenants: Mapping[str, str] | None = None) -> Fa
     app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
     app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
     app.state.service = service
-    for routes in (responses, socket, stored_responses, conversations, chat, completions, models, pages):
+    for routes in (responses, websocket, conversations, chat, text, models, pages):
         app.include_router(routes.router)
     app.add_api_route("/health", health)
     app.add_exception_handler(HTTPException, _no_such_route)

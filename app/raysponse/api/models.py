@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from raysponse.api.http import json_reply, service_of
-from raysponse.core.wire import Json
-from raysponse.service.model import Model
+from raysponse.api.transport.http import json_reply, service_of
+from raysponse.core.wire import JsonDict
+from raysponse.service.models.served_model import ServedModel
 
 router = APIRouter()
 
@@ -27,12 +27,12 @@ async def retrieve_model(request: Request, name: str) -> Response:
     return json_reply(_card(service_of(request).model(name)))
 
 
-def _card(model: Model) -> Json:
+def _card(model: ServedModel) -> JsonDict:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
     return card | {"max_model_len": model.context_tokens}
 
 
-def _codex_entry(model: Model, priority: int) -> Json:
+def _codex_entry(model: ServedModel, priority: int) -> JsonDict:
     """Only with this does Codex send apply_patch, and learn when to compact."""
     efforts = CODEX_EFFORTS if model.format.family.reasoning else {}
     return {

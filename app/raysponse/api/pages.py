@@ -8,11 +8,11 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from raysponse.api.chat_body import ChatBody
-from raysponse.api.completions_body import CompletionsBody
+from raysponse.api.completions.chat_body import ChatBody
+from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.conversations import Metadata, NewConversation, NewItems
-from raysponse.api.responses_body import ResponsesBody
-from raysponse.core.wire import Json
+from raysponse.api.responses.body import ResponsesBody
+from raysponse.core.wire import JsonDict
 
 # Routes read their own bodies, so FastAPI can't see these.
 BODIES: dict[str, type[BaseModel]] = {
@@ -38,7 +38,7 @@ async def playground() -> HTMLResponse:
     return HTMLResponse(page, headers={"content-security-policy": POLICY})
 
 
-def describe(app: FastAPI) -> Json:
+def describe(app: FastAPI) -> JsonDict:
     description = get_openapi(title=app.title, version=app.version, routes=app.routes)
     _, shapes = models_json_schema([(body, "validation") for body in BODIES.values()], ref_template=SCHEMAS + "{model}")
     components = description.setdefault("components", {})

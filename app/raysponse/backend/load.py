@@ -7,17 +7,17 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
-from raysponse.backend.checkpoint import check_fit, is_multimodal, load_model, read_config
 from raysponse.backend.cpu import forward as tuned
-from raysponse.backend.forward import Forward
-from raysponse.backend.paged import paged_forward
+from raysponse.backend.model.forward import Forward
+from raysponse.backend.model.hf_model import check_fit, is_multimodal, load_model, read_config
+from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.probe import Unsupported
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
-from raysponse.backend.survey import Unsupported
+from raysponse.core.engine_options import EngineOptions, usable_cores
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
-from raysponse.core.options import EngineOptions, usable_cores
-from raysponse.engine.runner import Runner
+from raysponse.engine.interface import Runner
 
 
 def load_runner(folder: Path, options: EngineOptions) -> Runner:
@@ -27,9 +27,9 @@ def load_runner(folder: Path, options: EngineOptions) -> Runner:
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
 
-    obstacle = tuned_obstacle(config, device, options)
+    unsupported_reason = tuned_obstacle(config, device, options)
     forward: Forward
-    if obstacle is None:
+    if unsupported_reason is None:
         check_fit(folder, config, device, torch.int8 if options.quantize else torch.bfloat16)
         forward = tuned.FusedForward(folder, config, options)
         path = f"the tuned CPU path ({forward.description})"
@@ -37,10 +37,10 @@ def load_runner(folder: Path, options: EngineOptions) -> Runner:
     else:
         forward, path = general_forward(folder, config, device, options)
         if device.type == "cpu":
-            path += f"; not on the tuned CPU path: {obstacle}"
+            path += f"; not on the tuned CPU path: {unsupported_reason}"
 
     capacity = forward.capacity
-    cache_tokens = capacity.block_count * capacity.block_tokens
+    cache_tokens = capacity.block_count * capacity.block_size
     logger.info(
         f"This {config.model_type} model runs on {path}. "
         f"Its context is {capacity.context_tokens} tokens, and its cache holds {cache_tokens}."
@@ -49,10 +49,12 @@ def load_runner(folder: Path, options: EngineOptions) -> Runner:
 
 
 def tuned_obstacle(config: PreTrainedConfig, device: torch.device, options: EngineOptions) -> str | None:
-    obstacle = tuned.obstacle(config, options) if device.type == "cpu" else f"the device is {device.type}"
-    if options.quantize and obstacle:
-        raise StartupError(f"quantize is {options.quantize}, which needs the tuned CPU path, but {obstacle}.")
-    return obstacle
+    unsupported_reason = (
+        tuned.unsupported_reason(config, options) if device.type == "cpu" else f"the device is {device.type}"
+    )
+    if options.quantize and unsupported_reason:
+        raise StartupError(f"quantize is {options.quantize}, which needs the tuned CPU path, but {unsupported_reason}.")
+    return unsupported_reason
 
 
 def general_forward(
@@ -64,7 +66,7 @@ def general_forward(
     model = load_model(folder, config, device, dtype)
     forward, path = _text_forward(model, f"{device.type}, {str(dtype).removeprefix('torch.')}", options)
     if is_multimodal(folder, config):
-        from raysponse.backend.media.trial import with_media  # Here, so that text needs no imaging library.
+        from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
 
         forward = with_media(forward, model, folder, options)
     return forward, path

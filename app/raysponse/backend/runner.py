@@ -5,9 +5,9 @@ from typing import cast
 
 import torch
 
-from raysponse.backend.forward import CarryingForward, Forward
-from raysponse.backend.sampler import Draws
-from raysponse.engine.runner import Capacity, MediaStep, Pending, Sampled, Span
+from raysponse.backend.model.forward import CarryingForward, Forward
+from raysponse.backend.sampling.sampler import Draws
+from raysponse.engine.interface import Capacity, MediaStep, Pending, Sampled, Span
 
 
 class ModelRunner:

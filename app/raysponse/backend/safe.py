@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from raysponse.backend.checkpoint import context_tokens
-from raysponse.backend.forward import plan_capacity
-from raysponse.backend.selfcheck import disagreement
-from raysponse.backend.survey import rope_settings
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Capacity, Span
+from raysponse.backend.model.forward import plan_capacity
+from raysponse.backend.model.hf_model import context_tokens
+from raysponse.backend.model.selfcheck import disagreement
+from raysponse.backend.paged.probe import rope_settings
+from raysponse.core.engine_options import EngineOptions
+from raysponse.engine.interface import Capacity, Span
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # It varies with the model and the release.
 
@@ -83,10 +83,10 @@ class SafeForward:
     def _ration(self, two_tokens_bytes: int, three_tokens_bytes: int, options: EngineOptions) -> Capacity:
         """Blocks only count memory here. One covers a sequence's recurrent state, so that short ones count too."""
         token_bytes = max(three_tokens_bytes - two_tokens_bytes, two_tokens_bytes // 1024, 1024)
-        block_tokens = max(16, two_tokens_bytes // token_bytes)
+        block_size = max(16, two_tokens_bytes // token_bytes)
         context = context_tokens(self._model.config)
-        capacity = plan_capacity(self._model.device, token_bytes, block_tokens, context, options)
-        return replace(capacity, shares_blocks=False, free_rows=0, runs_ahead=False)
+        capacity = plan_capacity(self._model.device, token_bytes, block_size, context, options)
+        return replace(capacity, shares_blocks=False, free_rows=0, overlaps_steps=False)
 
 
 def _holds_only_keys_and_values(cache: object) -> bool:

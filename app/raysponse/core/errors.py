@@ -1,5 +1,8 @@
 """Failures that are explained to a person. Their messages may quote a request, so they are never logged."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class StartupError(Exception):
     """The server can't start as configured. The message is one sentence for the operator."""
@@ -43,3 +46,9 @@ def overloaded() -> ApiError:
 
 def not_found(kind: str, id: str) -> ApiError:
     return ApiError(f"There is no {kind} {id[:200]!r}.", None, "not_found", 404)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A question to end a complaint with, or nothing."""
+    close = get_close_matches(word.lower().replace("-", "_"), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""

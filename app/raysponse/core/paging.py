@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 
 
 class PageQuery(BaseModel):
@@ -16,9 +16,9 @@ class PageQuery(BaseModel):
 
 @dataclass(frozen=True)
 class Page:
-    items: list[Json]
+    items: list[JsonDict]
     has_more: bool = False
 
-    def wire(self) -> Json:
+    def wire(self) -> JsonDict:
         first, last = (self.items[0]["id"], self.items[-1]["id"]) if self.items else (None, None)
         return {"object": "list", "data": self.items, "first_id": first, "last_id": last, "has_more": self.has_more}

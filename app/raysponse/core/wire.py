@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, ValidationError, mode
 
 from raysponse.core.errors import ApiError
 
-Json = dict[str, Any]
+JsonDict = dict[str, Any]
 
 
 class Wire(BaseModel):
@@ -18,10 +18,10 @@ class Wire(BaseModel):
     def _read(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return cls.respell({key: value for key, value in data.items() if value is not None})
+        return cls.normalize({key: value for key, value in data.items() if value is not None})
 
     @classmethod
-    def respell(cls, data: Json) -> Json:
+    def normalize(cls, data: JsonDict) -> JsonDict:
         """Rewrite the other spellings that a subclass accepts into its fields. `data` is a copy."""
         return data
 
@@ -34,7 +34,7 @@ class Wire(BaseModel):
                 if isinstance(inner, Wire):
                     yield from (f"{name}.{path}" for path in inner.ignored())
 
-    def wire(self) -> Json:
+    def wire(self) -> JsonDict:
         return self.model_dump(exclude_none=True, by_alias=True)
 
 

@@ -9,11 +9,9 @@ from raysponse.core.errors import ApiError, server_error
 from raysponse.core.job import Chunk
 from raysponse.core.logs import log_failure
 from raysponse.engine.blocks import BlockPool
-from raysponse.engine.load import Load
-from raysponse.engine.runner import Runner, Sampled, Span
+from raysponse.engine.interface import EngineStats, Runner, Sampled, Span, StatefulCapacity
 from raysponse.engine.sequence import Sequence
 from raysponse.engine.speculation import AHEAD_GAIN, allot
-from raysponse.engine.stateful import StatefulCapacity
 
 
 class Scheduler:
@@ -34,13 +32,13 @@ class Scheduler:
         self._preemptions = 0
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineStats:
         """Any thread may ask."""
         sequences = list(self.sequences.values())
         running = sum(bool(one.blocks) for one in sequences)
         backlog = sum(len(one.tokens) - 1 - one.computed for one in sequences) / self._capacity.step_tokens
         cache_use = 1 - self.pool.free / self._capacity.block_count
-        return Load(running, len(sequences) - running, cache_use, max(0, backlog), self._preemptions)
+        return EngineStats(running, len(sequences) - running, cache_use, max(0, backlog), self._preemptions)
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key], self._line = sequence, None
@@ -62,12 +60,12 @@ class Scheduler:
 
     def plan(self) -> list[Span]:
         batch = self._batch()
-        prompt_budget = self._capacity.step_tokens - sum(sequence.is_decoding for sequence in batch)
+        prefill_budget = self._capacity.step_tokens - sum(sequence.is_decoding for sequence in batch)
         spans: list[Span] = []
         underway: set[bytes] = set()
         for sequence in batch:
             decoding, has_begun = sequence.is_decoding, bool(sequence.blocks)
-            if not (decoding or prompt_budget):
+            if not (decoding or prefill_budget):
                 continue
             if not has_begun and not self._adopt_prefix(sequence, underway):
                 continue
@@ -76,19 +74,19 @@ class Scheduler:
                 self._evict(sequence)  # None behind it holds a block, so it is the one to wait.
                 break
             start = sequence.computed
-            end = min(len(sequence.tokens), start + (1 if decoding else prompt_budget))
+            end = min(len(sequence.tokens), start + (1 if decoding else prefill_budget))
             if has_begun and end < len(sequence.tokens):
-                end -= prompt_budget // 2  # A long prompt leaves room for those behind it.
+                end -= prefill_budget // 2  # A long prompt leaves room for those behind it.
             if not decoding:
-                prompt_budget -= end - start
+                prefill_budget -= end - start
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = start
             underway.update(self._shared_names(sequence, start, end))
             spans.append(sequence.span(start, end))
         for index, span in enumerate(spans):  # What they didn't need goes back.
-            if extra := min(prompt_budget, len(span.tokens) - span.end):
+            if extra := min(prefill_budget, len(span.tokens) - span.end):
                 spans[index] = replace(span, end=span.end + extra)
-                prompt_budget -= extra
+                prefill_budget -= extra
         return self._with_guesses(spans) if self._speculates else spans
 
     def plan_ahead(self, running: list[Span]) -> list[Span]:
@@ -157,13 +155,13 @@ class Scheduler:
     def _allot_guesses(self, decoding: list[Sequence], rows: int) -> Counter[int]:
         chances = {one.key: itertools.islice(one.guesser.chances(), one.room - 1) for one in decoding if one.guesser}
         capacity, most_rows = self._capacity, self._capacity.step_tokens
-        if not capacity.runs_ahead:
+        if not capacity.overlaps_steps:
             return allot(chances, rows, most_rows, capacity.free_rows)
         graphed_rows = max(self._max_sequences, capacity.free_rows)  # A larger decode would run eagerly.
         return allot(chances, rows, min(most_rows, graphed_rows), capacity.free_rows, AHEAD_GAIN)
 
     def _publish(self, sequence: Sequence, start: int) -> None:
-        first = start // self._capacity.block_tokens
+        first = start // self._capacity.block_size
         for index, name in enumerate(self._shared_names(sequence, start, sequence.computed), first):
             self.pool.publish(sequence.blocks[index], name)
 
@@ -177,7 +175,7 @@ class Scheduler:
         if len(found) < len(names) and names[len(found)] in underway:
             return False
         self.pool.hold(found)
-        sequence.blocks, sequence.computed = found, len(found) * self._capacity.block_tokens
+        sequence.blocks, sequence.computed = found, len(found) * self._capacity.block_size
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -198,7 +196,7 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, extra_tokens: int) -> bool:
         """Blocks for its tokens and some more, if enough are free."""
-        missing = -(-(len(sequence.tokens) + extra_tokens) // self._capacity.block_tokens) - len(sequence.blocks)
+        missing = -(-(len(sequence.tokens) + extra_tokens) // self._capacity.block_size) - len(sequence.blocks)
         if missing > self.pool.free:
             return False
         sequence.blocks += [self.pool.allocate() for _ in range(missing)]

@@ -1,18 +1,42 @@
 """A job while it runs: its tokens, its place in the cache, and when it ends."""
 
 import os
+from collections import abc
 from dataclasses import replace
+from typing import overload
 
 from tokenizers import Tokenizer
 
 from raysponse.core.errors import context_exceeded
 from raysponse.core.job import Chunk, Job, Piece
 from raysponse.engine.blocks import chain, chain_root
-from raysponse.engine.continued import Continued
-from raysponse.engine.guide import Guide
-from raysponse.engine.ngrams import Guesser
-from raysponse.engine.output import Output
-from raysponse.engine.runner import Capacity, Placed, Sampled, Span
+from raysponse.engine.constraints import Constraint
+from raysponse.engine.detokenizer import Detokenizer
+from raysponse.engine.interface import Capacity, Placed, Sampled, Span
+from raysponse.engine.speculation import NgramProposer
+
+
+class Continued(abc.Sequence[int]):
+    """`known` as it is now, and then `extra`. Nothing is copied, since `known` may be long."""
+
+    def __init__(self, known: list[int], extra: list[int]) -> None:
+        self._known, self._count, self._extra = known, len(known), extra
+
+    def __len__(self) -> int:
+        return self._count + len(self._extra)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        places, count = range(len(self))[index], self._count
+        if isinstance(places, int):
+            return self._known[places] if places < count else self._extra[places - count]
+        if places.step != 1:
+            return [self[place] for place in places]
+        start, stop = places.start, places.stop
+        return self._known[start : min(stop, count)] + self._extra[max(start - count, 0) : max(stop - count, 0)]
 
 
 class Sequence:
@@ -22,7 +46,7 @@ class Sequence:
         job: Job,
         tokenizer: Tokenizer,
         capacity: Capacity,
-        guide: Guide | None = None,
+        guide: Constraint | None = None,
         media: tuple[Placed, ...] = (),
     ) -> None:
         self.tokens = [*job.prompt, *job.resumed]
@@ -38,11 +62,11 @@ class Sequence:
         self.blocks: list[int] = []
         self.cached_tokens: int | None = None  # Set at the first admission: a later one finds its own work.
         self.mu = job.mu
-        self.guesser: Guesser | None = None
-        self._block_tokens = capacity.block_tokens
+        self.guesser: NgramProposer | None = None
+        self._block_size = capacity.block_size
         self._names: list[bytes] = []
         self._limit = min(len(job.prompt) + job.max_tokens, capacity.context_tokens)
-        self._output = Output(tokenizer, job.prompt, job.stop, job.resumed)
+        self._output = Detokenizer(tokenizer, job.prompt, job.stop, job.resumed)
 
     @property
     def is_decoding(self) -> bool:
@@ -69,7 +93,7 @@ class Sequence:
     def start_guessing(self) -> None:
         # Each of Mirostat's draws needs the outcome of the one before.
         if not (self.job.sampling.mirostat_mode or self._runs_apart):
-            self.guesser = Guesser(self.tokens, self._limit)
+            self.guesser = NgramProposer(self.tokens, self._limit)
 
     def span(self, start: int, end: int) -> Span:
         return Span(self.key, self.job, self.tokens, start, end, self.blocks, self.mask, self.mu, media=self._media)
@@ -89,7 +113,7 @@ class Sequence:
 
     def block_names(self, start: int, end: int) -> list[bytes]:
         """The names of the blocks that become full between these two positions."""
-        size = self._block_tokens
+        size = self._block_size
         for index in range(len(self._names), end // size):
             parent = self._names[-1] if self._names else self._root
             media = b"".join(

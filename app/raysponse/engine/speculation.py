@@ -1,8 +1,83 @@
 """How many guesses are worth their rows in one step."""
 
 import heapq
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+SHORT, LONG = 2, 6  # The lengths of the endings that are looked up.
+MOST_GUESSES = 15
+_FACTOR, _WORD = 0x9E3779B1, 2**32 - 1
+
+# The longer the ending that matched, the likelier its continuation. Each sequence learns its own odds from these.
+_FIRST_ODDS = (0.25, 0.4, 0.55, 0.75, 0.9, 0.96)
+_GRADES = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 5)  # For each length, its place in the odds.
+_LONGEST = len(_GRADES) - 1
+_LEARNING_RATES = (0.1, 0.1, 0.1, 0.1, 0.05, 0.03)
+
+
+class NgramProposer:
+    """Reads `tokens` as they grow. A token costs the same whatever the length of the text before it."""
+
+    def __init__(self, tokens: list[int], limit: int) -> None:
+        self._tokens = tokens
+        bits = (8 * min(limit, len(tokens) + 4096)).bit_length()
+        self._shift = 32 - bits
+        self._ends = array("i", bytes(4 << bits))  # By an n-gram's hash, where it last ended. Look-ups check it.
+        self._odds = list(_FIRST_ODDS)
+        self._source = self._matched = 0  # The `_matched` tokens before `_source` equal the last ones.
+        self._index_prompt()
+        self._look_up()
+
+    def advance(self) -> None:
+        """Call it after each new token. It learns whether or not a guess was checked, so trying costs nothing."""
+        if self._matched:
+            is_right, grade = self._tokens[self._source] == self._tokens[-1], _GRADES[self._matched]
+            self._odds[grade] += _LEARNING_RATES[grade] * (is_right - self._odds[grade])
+            self._source += 1
+            self._matched = min(self._matched + 1, _LONGEST) if is_right else 0
+        self._look_up()
+
+    def chances(self) -> Iterator[float]:
+        """For each further guess, how likely it is that it and all before it are right."""
+        chance = 1.0
+        for ahead in range(MOST_GUESSES if self._matched else 0):
+            chance *= self._odds[_GRADES[min(self._matched + ahead, _LONGEST)]]
+            yield chance
+
+    def guess(self, count: int) -> list[int]:
+        following = self._tokens[self._source : self._source + count]
+        return (following * count)[:count]  # A match that runs into the end is a loop.
+
+    def _index_prompt(self) -> None:
+        """Every n-gram but those at the very end, hashed as in `_look_up`."""
+        tokens, ends = np.array(self._tokens[:-1], np.uint32), np.frombuffer(self._ends, np.int32)
+        hashes = np.zeros(len(tokens) + 1, np.uint32)
+        for length in range(1, min(LONG, len(tokens)) + 1):
+            hashes = (hashes[1:] + tokens[: len(hashes) - 1] + 1) * np.uint32(_FACTOR)
+            if length in (SHORT, LONG):
+                ends[hashes >> self._shift] = np.arange(length, len(tokens) + 1)
+
+    def _look_up(self) -> None:
+        """Notes the present ending, and turns to an earlier one like it if that matches further back."""
+        hashed = 0
+        for length, token in enumerate(self._tokens[: -LONG - 1 : -1], 1):
+            hashed = (hashed + token + 1) * _FACTOR & _WORD
+            if length in (SHORT, LONG):
+                slot = hashed >> self._shift
+                source, self._ends[slot] = self._ends[slot], len(self._tokens)
+                if self._matched < _LONGEST and 0 < source < len(self._tokens) and source != self._source:
+                    self._consider(source)
+
+    def _consider(self, source: int) -> None:
+        tokens, matched = self._tokens, 0
+        while matched < min(source, _LONGEST) and tokens[source - 1 - matched] == tokens[-1 - matched]:
+            matched += 1
+        if matched >= SHORT and matched > self._matched:
+            self._source, self._matched = source, matched
+
 
 ROW_OVERHEAD = 0.15  # Even a free row is sampled and attends. In rows of arithmetic.
 AHEAD_GAIN = 0.2  # What starting a step early is taken to be worth. A step with guesses forgoes it.

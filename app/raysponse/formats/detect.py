@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from raysponse.formats.families import FAMILIES, HERMES
-from raysponse.formats.family import Family
+from raysponse.formats.spelling.builtin_families import FAMILIES, HERMES
+from raysponse.formats.spelling.family import Family
 
 
 def detect(template: str, added_tokens: Mapping[str, int], families: Sequence[Family] = FAMILIES) -> Family:

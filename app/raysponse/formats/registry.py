@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from raysponse.core.errors import StartupError
-from raysponse.formats.custom import Format
 from raysponse.formats.detect import detect
-from raysponse.formats.families import FAMILIES
-from raysponse.formats.family import Family
-from raysponse.formats.syntaxes import REASONING_PARSERS, TOOL_PARSERS
+from raysponse.formats.parser.custom import Format
+from raysponse.formats.spelling.builtin_families import FAMILIES
+from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS
+from raysponse.formats.spelling.family import Family
 
 ENTRY_POINT_GROUP = "raysponse.parsers"
 OFF = "none"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raysponse.core.media import Kind
+from raysponse.core.job import Kind
 from raysponse.media import decode
 from raysponse.media.files import open_image, open_recording, picture_stream
 

@@ -5,21 +5,21 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from raysponse.core.tools import Function
-from raysponse.core.wire import Json
-from raysponse.prompt.turns import join
+from raysponse.core.request.tools import Function
+from raysponse.core.wire import JsonDict
+from raysponse.prompt.exchanges import join
 
 SCALAR_TYPES = ("string", "number", "integer", "boolean")
 WORD = re.compile(r"\w+")
 ESCAPE = re.compile(r"\\[nrt]")
 
 
-def declare(function: Function) -> Json:
+def declare(function: Function) -> JsonDict:
     parameters = function.parameters or {"type": "object", "properties": {}}
     return _declaration(function.name, function.description or "", parameters)
 
 
-def fit(tool: Json, listing: Callable[[Json], str]) -> Json:
+def fit(tool: JsonDict, listing: Callable[[JsonDict], str]) -> JsonDict:
     """`listing` gives the prompt for one tool, or nothing if the template raises."""
     name, description, schema = tool["function"].values()
     prompt = listing(tool)
@@ -30,7 +30,7 @@ def fit(tool: Json, listing: Callable[[Json], str]) -> Json:
     return _declaration(name, description, schema if prompt else _flattened(schema))
 
 
-def _declaration(name: str, description: str, parameters: Json) -> Json:
+def _declaration(name: str, description: str, parameters: JsonDict) -> JsonDict:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
@@ -47,7 +47,7 @@ def _texts(schema: Any) -> Iterator[str]:
             yield from _texts(inner)
 
 
-def _flattened(schema: Json) -> Json:
+def _flattened(schema: JsonDict) -> JsonDict:
     properties = schema.get("properties")
     flat = {}
     for name, inner in properties.items() if isinstance(properties, dict) else ():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 
 
 @dataclass(frozen=True)
@@ -10,8 +10,10 @@ class PromptOptions:
     thinking: bool | None = None  # None leaves it to the model.
     effort: str | None = None
     budget: int | None = None  # As a template reads it: -1 is unlimited. None tells it nothing.
-    variables: Json = field(default_factory=dict)
+    variables: JsonDict = field(default_factory=dict)
     chat_template: str | None = None
     jinja: bool = True  # False selects ChatML.
     system_prompt: str | None = None
     prefill: str = ""
+    schema: JsonDict | None = None  # The answer's, for the model to read.
+    schema_description: str | None = None

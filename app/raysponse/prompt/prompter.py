@@ -6,20 +6,20 @@ from functools import lru_cache
 
 from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch.
 
-from raysponse.core.checkpoint import Checkpoint
 from raysponse.core.errors import ApiError
-from raysponse.core.items import Item, Message, Text
-from raysponse.core.media import Medium
-from raysponse.core.tools import Function
+from raysponse.core.job import Medium
+from raysponse.core.model_source import ModelSource
+from raysponse.core.request.items import Item, Message, Text
+from raysponse.core.request.tools import Function
 from raysponse.formats.detect import detect
-from raysponse.formats.family import Family
-from raysponse.prompt.abilities import check_template
-from raysponse.prompt.attached import Attached
-from raysponse.prompt.dialect import Dialect
+from raysponse.formats.spelling.family import Family
+from raysponse.prompt.capabilities import check_template
 from raysponse.prompt.history import RESULT, THINK
+from raysponse.prompt.media_placeholders import Attached
 from raysponse.prompt.options import PromptOptions
+from raysponse.prompt.renderer import Renderer
 from raysponse.prompt.template import CHATML, Template
-from raysponse.prompt.vocabulary import Vocabulary, shield_filler, unshield
+from raysponse.prompt.tokenizer import PromptTokenizer, escape_filler, unescape
 
 __all__ = ["Prompt", "PromptOptions", "Prompter"]
 
@@ -30,7 +30,7 @@ NO_OPTIONS = PromptOptions()
 
 @dataclass(frozen=True)
 class Prompt:
-    shielded_text: str
+    escaped_text: str
     tokens: list[int]
     ignored: frozenset[str] = frozenset()
     end: str = ""  # The last of the shielded text before any prefill.
@@ -39,11 +39,11 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return unshield(self.shielded_text)
+        return unescape(self.escaped_text)
 
 
 class Prompter:
-    def __init__(self, checkpoint: Checkpoint, choose: Callable[[str, Mapping[str, int]], Family] = detect) -> None:
+    def __init__(self, checkpoint: ModelSource, choose: Callable[[str, Mapping[str, int]], Family] = detect) -> None:
         self._folder, self._towers = checkpoint.folder, checkpoint.towers
         tokenizer = PreTrainedTokenizerFast.from_pretrained(self._folder)
         self._chatml = tokenizer.decode(tokenizer.encode("")) + CHATML  # After the start token, if this model has one.
@@ -59,7 +59,7 @@ class Prompter:
         self.end_tokens = (checkpoint.end_tokens | stops | ({tokenizer.eos_token_id} - {None})) - not_stops
         self._special_tokens = tokenizer.special_tokens_map
         self._own = self._dialect(source, tokenizer)
-        self.template, self.abilities = source, self._own.abilities
+        self.template, self.capabilities = source, self._own.capabilities
         self.media_kinds = tuple(sorted(self._own.placeholders))
         self._other = lru_cache(OTHER_TEMPLATES)(self._load)
 
@@ -68,11 +68,11 @@ class Prompter:
     ) -> Prompt:
         source = options.chat_template if options.jinja else self._chatml
         dialect = self._other(source) if source else self._own
-        attached = Attached(dialect.placeholders, dialect.vocabulary.shield)
+        attached = Attached(dialect.placeholders, dialect.vocabulary.escape)
         items = _with_system_prompt(items, options.system_prompt)
         text, lacks_reasoning = dialect.write(items, functions, options, attached)
         text += self._answer_header(text) if options.prefill else ""
-        whole = text + dialect.vocabulary.shield(options.prefill)
+        whole = text + dialect.vocabulary.escape(options.prefill)
         ignored = frozenset(["input.reasoning"] if lacks_reasoning else [])
         tokens = dialect.vocabulary.encode(whole)
         return Prompt(whole, tokens, ignored, text[-END_CHARACTERS:], options.prefill, attached.media(tokens))
@@ -81,10 +81,10 @@ class Prompter:
         """A completion's prompt. Its sender writes the control tokens."""
         vocabulary = self._own.vocabulary
         if isinstance(prompt, str):
-            text = shield_filler(prompt)
+            text = escape_filler(prompt)
             tokens = vocabulary.encode(text, add_special_tokens=True)
         elif all(0 <= token < vocabulary.size for token in prompt):
-            text, tokens = shield_filler(vocabulary.decode(prompt)), prompt
+            text, tokens = escape_filler(vocabulary.decode(prompt)), prompt
         else:
             raise ApiError(f"prompt: A token id should be from 0 to {vocabulary.size - 1}.", "prompt", "invalid_value")
         if not tokens:
@@ -97,14 +97,14 @@ class Prompter:
         header = frame.channel + frame.answer + frame.message if frame else ""
         return "" if text.endswith(header) else header
 
-    def _load(self, source: str) -> Dialect:
+    def _load(self, source: str) -> Renderer:
         check_template(source)
         return self._dialect(source, PreTrainedTokenizerFast.from_pretrained(self._folder))
 
-    def _dialect(self, source: str, tokenizer: PreTrainedTokenizerFast) -> Dialect:
+    def _dialect(self, source: str, tokenizer: PreTrainedTokenizerFast) -> Renderer:
         markers = [*self.family.markers, *self.family.stops, THINK.open, THINK.close, RESULT.open, RESULT.close]
-        vocabulary = Vocabulary(tokenizer.backend_tokenizer, source, markers)
-        return Dialect(Template(source, self._special_tokens), vocabulary, self.family, self._towers)
+        vocabulary = PromptTokenizer(tokenizer.backend_tokenizer, source, markers)
+        return Renderer(Template(source, self._special_tokens), vocabulary, self.family, self._towers)
 
 
 def _with_system_prompt(items: Sequence[Item], text: str | None) -> Sequence[Item]:

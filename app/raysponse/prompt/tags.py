@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from raysponse.prompt.vocabulary import FILLER
+from raysponse.prompt.tokenizer import FILLER
 
 EDGE = FILLER * 2  # Shielding splits every filler that a client types, so no client can write a tag.
 TAG = re.compile(rf"{EDGE}(\d+){EDGE}")

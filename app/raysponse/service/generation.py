@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator
 
 from raysponse.core.deltas import Append, Delta, Open
 from raysponse.core.job import Chunk, Finish, Piece
-from raysponse.service.draft import Cut, Usage
-from raysponse.service.logprobs import LogprobLedger
-from raysponse.service.parsing import ParserClient
-from raysponse.service.prepare import Plan
+from raysponse.service.models.parser_client import ParserClient
+from raysponse.service.output.builder import Cut, Usage
+from raysponse.service.output.logprob_alignment import LogprobLedger
+from raysponse.service.planning.plan import Plan
 
 Chunks = AsyncGenerator[Chunk, None]
 
@@ -45,7 +45,6 @@ class Generation:
         self._parser, self._cutter, self._ledger, self._state = parser, cutter, ledger, plan.start_parser()
 
     def count_input(self, chunk: Chunk) -> None:
-        self.usage.input_tokens = chunk.prompt_tokens or self.usage.input_tokens
         self.usage.cached_tokens = min(chunk.cached_tokens, self.usage.input_tokens)
 
     async def deltas(self, chunks: Chunks) -> AsyncGenerator[list[Delta], None]:

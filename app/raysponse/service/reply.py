@@ -8,34 +8,34 @@ from functools import partial
 
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.logs import log_failure
-from raysponse.core.wire import Json
-from raysponse.service.compaction import Compacting
-from raysponse.service.draft import Cut, Draft, Event
-from raysponse.service.echo import echo
-from raysponse.service.failover import Journey
+from raysponse.core.tasks import keep_alive
+from raysponse.core.wire import JsonDict
 from raysponse.service.generation import Chunks, Cutter, Generation
-from raysponse.service.keep_alive import keep_alive
-from raysponse.service.logprobs import LogprobLedger
-from raysponse.service.mcp_calls import McpCalls
-from raysponse.service.parsing import ParserClient
-from raysponse.service.prepare import Plan, plan_onward
-from raysponse.service.reasoning_format import ReasoningFormat
-from raysponse.service.report import Monitor, Report
-from raysponse.service.sealing import Sealer
-from raysponse.service.summary import Summary
-from raysponse.service.writers import Writers
+from raysponse.service.models.failover import FailoverStream
+from raysponse.service.models.parser_client import ParserClient
+from raysponse.service.monitor import Monitor, Report
+from raysponse.service.output.builder import Cut, Event, ResponseBuilder
+from raysponse.service.output.echo import echo
+from raysponse.service.output.logprob_alignment import LogprobLedger
+from raysponse.service.output.reasoning_format import ReasoningFormat
+from raysponse.service.output.writers import Writers
+from raysponse.service.planning.compaction import Compacting
+from raysponse.service.planning.plan import Plan, plan_onward
+from raysponse.service.planning.summary import Summary
+from raysponse.service.state.encryption import Cipher
+from raysponse.service.tools.mcp_calls import McpCalls
 
 Bursts = AsyncGenerator[list[Event], None]
 
 
 class Reply:
-    def __init__(self, plan: Plan, parser: ParserClient, sealer: Sealer, monitor: Monitor, silence_s: float) -> None:
+    def __init__(self, plan: Plan, parser: ParserClient, cipher: Cipher, monitor: Monitor, silence_s: float) -> None:
         turn, model = plan.turn, plan.model
         self._plan, self._parser, self._cutter = plan, parser, Cutter()
-        self._sealer, self._monitor, self._silence_s = sealer, monitor, silence_s
+        self._cipher, self._monitor, self._silence_s = cipher, monitor, silence_s
         self._ledger = None if plan.job.top_logprobs is None else LogprobLedger(model.grammars.token_bytes)
-        seal = partial(sealer.seal, purpose="reasoning", tenant=turn.tenant) if turn.encrypts_reasoning else None
-        self.draft = Draft(echo(plan), Writers(plan.toolbox, self._ledger, bool(turn.summary), seal))
+        seal = partial(cipher.seal, purpose="reasoning", tenant=turn.tenant) if turn.encrypts_reasoning else None
+        self.draft = ResponseBuilder(echo(plan), Writers(plan.toolbox, self._ledger, bool(turn.summary), seal))
         self._mcp = McpCalls(plan.mcp, self.draft, turn.max_tool_calls) if plan.mcp else None
         self._report = Report(model.name, self.draft, turn.arrived)
         self._tokens_left = plan.resolved.settings.max_output_tokens
@@ -113,7 +113,7 @@ class Reply:
             self._tokens_left -= generation.usage.output_tokens
 
     async def _compact(self, compacting: Compacting) -> list[Event]:
-        summary = Summary(self._plan, compacting, self._sealer)
+        summary = Summary(self._plan, compacting, self._cipher)
         while summary.unread:
             generation = self._begin(await asyncio.to_thread(summary.read_on))
             async with self._send(generation.plan) as chunks:
@@ -122,7 +122,7 @@ class Reply:
                 return []
             if not summary.text:
                 raise server_error("The model wrote no summary, so nothing was compacted.")
-        return self.draft.compacted(compacting.item(summary.text, self._sealer, self._plan.turn.tenant))
+        return self.draft.compacted(compacting.item(summary.text, self._cipher, self._plan.turn.tenant))
 
     async def _plan_onward(self) -> Plan | None:
         """None where there is no room. An error would have clients retry, and make the calls again."""
@@ -130,7 +130,7 @@ class Reply:
             return None
         turn = self._mcp.going_on(self._plan.turn) if self._mcp else self._plan.turn
         try:
-            plan = await asyncio.to_thread(plan_onward, turn, self.draft.output, self._plan.model, self._sealer)
+            plan = await asyncio.to_thread(plan_onward, turn, self.draft.output, self._plan.model, self._cipher)
         except ApiError as error:
             if self._mcp and error.code == "context_length_exceeded":
                 return None
@@ -145,14 +145,14 @@ class Reply:
 
     def _send(self, plan: Plan, *, streams: bool = True, admitted: bool = True) -> aclosing[Chunks]:
         on_failover = partial(self._monitor.failed_over, "model", plan.model.name)
-        return aclosing(Journey(plan.model, plan.job, on_failover, streams=streams, admitted=admitted).chunks())
+        return aclosing(FailoverStream(plan.model, plan.job, on_failover, streams=streams, admitted=admitted).chunks())
 
 
-async def final(bursts: Bursts) -> Json:
+async def final(bursts: Bursts) -> JsonDict:
     async with aclosing(bursts):
         async for events in bursts:
             last = events[-1]
-    response: Json = last["response"]
+    response: JsonDict = last["response"]
     if response["error"]:
         has_acted = any(item["type"] == "mcp_call" for item in response["output"])
         message = response["error"]["message"]

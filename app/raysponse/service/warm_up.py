@@ -3,13 +3,14 @@
 from contextlib import aclosing
 from dataclasses import replace
 
-from raysponse.core.items import Message, Text
+from raysponse.core.job import Chunk
 from raysponse.core.logs import log_failure
-from raysponse.core.turn import Turn
-from raysponse.service.draft import Event
-from raysponse.service.memory import Record
-from raysponse.service.prepare import Plan
+from raysponse.core.request.items import Message, Text
+from raysponse.core.request.turn import Turn
+from raysponse.service.output.builder import Event
+from raysponse.service.planning.plan import Plan
 from raysponse.service.service import Service
+from raysponse.service.state.persistence import TurnWriter
 
 
 async def prepare_unanswered(service: Service, turn: Turn) -> Plan:
@@ -25,7 +26,7 @@ async def complete_unanswered(service: Service, plan: Plan) -> list[Event]:
         draft = service.reply(plan).draft
         events = draft.begin() + draft.end("stop")
         if plan.turn.store or plan.hold:
-            await service.database.write(Record(plan.turn, plan.hold).end, events[-1]["response"])
+            await service.database.write(TurnWriter(plan.turn, plan.hold).end, events[-1]["response"])
         return events
     finally:
         if plan.hold:
@@ -36,7 +37,7 @@ async def warm_cache(plan: Plan) -> None:
     try:
         async with aclosing(plan.model.generate(replace(plan.job, max_tokens=1))) as chunks:
             async for chunk in chunks:
-                if chunk and chunk.finish:
+                if isinstance(chunk, Chunk) and chunk.finish:
                     break
     except Exception as error:  # The response is complete already, and the next turn can do without the cache.
         log_failure("A warm-up failed", error)

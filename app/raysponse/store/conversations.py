@@ -10,12 +10,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from raysponse.core.errors import ApiError, not_found
 from raysponse.core.ids import new_id
 from raysponse.core.paging import Page, PageQuery
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.store import items, schema
 from raysponse.store.schema import conversations
 
 
-async def create(db: AsyncConnection, tenant: str, metadata: Json, first_items: Sequence[Json]) -> Json:
+async def create(db: AsyncConnection, tenant: str, metadata: JsonDict, first_items: Sequence[JsonDict]) -> JsonDict:
     id, now = new_id("conv"), int(time.time())
     row = {"created_at": now, "updated_at": now, "metadata": metadata, "next_position": 0, "held_until": 0}
     await db.execute(insert(conversations).values(id=id, tenant=tenant, **row))
@@ -23,12 +23,12 @@ async def create(db: AsyncConnection, tenant: str, metadata: Json, first_items: 
     return await get(db, tenant, id)
 
 
-async def get(db: AsyncConnection, tenant: str, id: str) -> Json:
+async def get(db: AsyncConnection, tenant: str, id: str) -> JsonDict:
     row = await _row(db, tenant, id)
     return {"id": id, "object": "conversation", "created_at": row.created_at, "metadata": row.metadata}
 
 
-async def set_metadata(db: AsyncConnection, tenant: str, id: str, metadata: Json) -> Json:
+async def set_metadata(db: AsyncConnection, tenant: str, id: str, metadata: JsonDict) -> JsonDict:
     await db.execute(update(conversations).where(_is(tenant, id)).values(metadata=metadata))
     return await get(db, tenant, id)
 
@@ -40,8 +40,8 @@ async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
 
 
 async def append(
-    db: AsyncConnection, tenant: str, id: str, new: Sequence[Json], holder: str | None = None
-) -> list[Json]:
+    db: AsyncConnection, tenant: str, id: str, new: Sequence[JsonDict], holder: str | None = None
+) -> list[JsonDict]:
     """An item whose id the conversation has already gets another, or paging by id would go round in circles."""
     row = await _row(db, tenant, id, lock=True)
     if holder and row.holder != holder:
@@ -55,7 +55,7 @@ async def append(
     return added
 
 
-async def history(db: AsyncConnection, tenant: str, id: str, end: int | None = None) -> tuple[list[Json], int]:
+async def history(db: AsyncConnection, tenant: str, id: str, end: int | None = None) -> tuple[list[JsonDict], int]:
     """Its items before the position `end`, which is returned too, and is by default its end."""
     row = await _row(db, tenant, id)
     end = int(row.next_position) if end is None else end
@@ -67,14 +67,14 @@ async def page(db: AsyncConnection, tenant: str, id: str, wanted: PageQuery) -> 
     return await items.page(db, id, wanted)
 
 
-async def item(db: AsyncConnection, tenant: str, id: str, item_id: str) -> Json:
+async def item(db: AsyncConnection, tenant: str, id: str, item_id: str) -> JsonDict:
     await _row(db, tenant, id)
     if not (found := await items.of(db, id, schema.items.c.item_id == item_id)):
         raise not_found("item", item_id)
     return found[0]
 
 
-async def remove_item(db: AsyncConnection, tenant: str, id: str, item_id: str) -> Json:
+async def remove_item(db: AsyncConnection, tenant: str, id: str, item_id: str) -> JsonDict:
     await item(db, tenant, id, item_id)
     await db.execute(delete(schema.items).where(schema.items.c.owner_id == id, schema.items.c.item_id == item_id))
     return await get(db, tenant, id)

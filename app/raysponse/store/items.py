@@ -8,14 +8,16 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError
 from raysponse.core.paging import Page, PageQuery
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.store.schema import items, responses
 
 Part = Literal["history", "input", "output"]
 IDS_PER_QUERY = 10_000  # Both databases limit a statement's parameters.
 
 
-async def add(db: AsyncConnection, tenant: str, owner_id: str, start: int, parts: Iterable[tuple[Part, Json]]) -> None:
+async def add(
+    db: AsyncConnection, tenant: str, owner_id: str, start: int, parts: Iterable[tuple[Part, JsonDict]]
+) -> None:
     rows = [
         {
             "owner_id": owner_id,
@@ -31,7 +33,7 @@ async def add(db: AsyncConnection, tenant: str, owner_id: str, start: int, parts
         await db.execute(insert(items), rows)
 
 
-async def of(db: AsyncConnection, owner_id: str, *conditions: ColumnElement[bool]) -> list[Json]:
+async def of(db: AsyncConnection, owner_id: str, *conditions: ColumnElement[bool]) -> list[JsonDict]:
     query = select(items.c.body).where(items.c.owner_id == owner_id, *conditions).order_by(items.c.position)
     return list(await db.scalars(query))
 
@@ -59,7 +61,7 @@ async def page(db: AsyncConnection, owner_id: str, wanted: PageQuery) -> Page:
     return Page(found[: wanted.limit], has_more=len(found) > wanted.limit)
 
 
-async def find(db: AsyncConnection, tenant: str, ids: Collection[str]) -> dict[str, Json]:
+async def find(db: AsyncConnection, tenant: str, ids: Collection[str]) -> dict[str, JsonDict]:
     deleted = select(responses.c.id).where(responses.c.id == items.c.owner_id, responses.c.body.is_(None)).exists()
     query = select(items.c.body).where(items.c.tenant == tenant, items.c.part != "history", ~deleted)
     query = query.order_by(items.c.part)  # An original output wins over its replays.

@@ -8,7 +8,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError, not_found
 from raysponse.core.paging import Page, PageQuery
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.store import conversations, items, schema
 from raysponse.store.schema import responses
 
@@ -32,14 +32,14 @@ class Origin:
     """What a response was made from."""
 
     tenant: str
-    input: list[Json]
-    history: Callable[[], list[Json]] = list  # Saved too, where there is no parent to link to.
+    input: list[JsonDict]
+    history: Callable[[], list[JsonDict]] = list  # Saved too, where there is no parent to link to.
     parent_id: str | None = None
     conversation_id: str | None = None
     conversation_end: int | None = None
 
 
-async def create(db: AsyncConnection, origin: Origin, response: Json) -> None:
+async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> None:
     row = {
         "id": response["id"],
         "tenant": origin.tenant,
@@ -52,11 +52,11 @@ async def create(db: AsyncConnection, origin: Origin, response: Json) -> None:
     }
     parent_id = await db.scalar(CREATE, row)
     history = origin.history() if origin.parent_id and not parent_id else []
-    parts: dict[items.Part, list[Json]] = {"history": history, "input": origin.input, "output": response["output"]}
+    parts: dict[items.Part, list[JsonDict]] = {"history": history, "input": origin.input, "output": response["output"]}
     await items.add(db, origin.tenant, response["id"], 0, ((part, item) for part in parts for item in parts[part]))
 
 
-async def complete(db: AsyncConnection, tenant: str, response: Json) -> None:
+async def complete(db: AsyncConnection, tenant: str, response: JsonDict) -> None:
     """Give a response that was created unfinished its end, unless it has been deleted since."""
     id = response["id"]
     changed = await db.execute(update(responses).where(_is(tenant, id)).values(body=response | {"output": []}))
@@ -65,7 +65,7 @@ async def complete(db: AsyncConnection, tenant: str, response: Json) -> None:
         await items.add(db, tenant, id, count or 0, (("output", item) for item in response["output"]))
 
 
-async def get(db: AsyncConnection, tenant: str, id: str) -> Json:
+async def get(db: AsyncConnection, tenant: str, id: str) -> JsonDict:
     return await _body(db, tenant, id) | {"output": await items.of(db, id, schema.items.c.part == "output")}
 
 
@@ -74,7 +74,7 @@ async def input_page(db: AsyncConnection, tenant: str, id: str, wanted: PageQuer
     return await items.page(db, id, wanted)
 
 
-async def history(db: AsyncConnection, tenant: str, id: str) -> list[Json]:
+async def history(db: AsyncConnection, tenant: str, id: str) -> list[JsonDict]:
     """All the items that lead up to a response, and its own."""
     if (await _body(db, tenant, id))["status"] in ("queued", "in_progress"):
         raise ApiError(f"The response {id!r} has not finished.", "previous_response_id", "invalid_value")
@@ -120,8 +120,8 @@ def _is(tenant: str, id: str) -> ColumnElement[bool]:
     return (responses.c.id == id) & (responses.c.tenant == tenant) & responses.c.body.is_not(None)
 
 
-async def _body(db: AsyncConnection, tenant: str, id: str) -> Json:
-    body: Json | None = await db.scalar(select(responses.c.body).where(_is(tenant, id)))
+async def _body(db: AsyncConnection, tenant: str, id: str) -> JsonDict:
+    body: JsonDict | None = await db.scalar(select(responses.c.body).where(_is(tenant, id)))
     if body is None:
         raise not_found("response", id)
     return body

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, delete, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.store.schema import events, runs
 
 State = Literal["running", "cancelling", "orphaned", "over"]
@@ -23,7 +23,7 @@ class Idempotency:
 
 async def begin(db: AsyncConnection, tenant: str, id: str, alive_s: float, claim: Idempotency | None) -> bool:
     """False if another run has the idempotency key."""
-    row: Json = {"created_at": int(time.time()), "alive_until": time.time() + alive_s, "cancel_requested": False}
+    row: JsonDict = {"created_at": int(time.time()), "alive_until": time.time() + alive_s, "cancel_requested": False}
     if claim:
         row |= {"idempotency_key": claim.key, "request_digest": claim.request_digest}
     statement = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(runs).values(id=id, tenant=tenant, **row)
@@ -47,19 +47,19 @@ async def state(db: AsyncConnection, tenant: str, id: str, lock: bool = False) -
     return "cancelling" if row.cancel_requested else "running"
 
 
-async def log(db: AsyncConnection, id: str, new: Sequence[Json], alive_s: float) -> None:
+async def log(db: AsyncConnection, id: str, new: Sequence[JsonDict], alive_s: float) -> None:
     if new:
         await db.execute(insert(events), [{"run_id": id, "number": one["sequence_number"], "body": one} for one in new])
     await db.execute(update(runs).where(runs.c.id == id).values(alive_until=time.time() + alive_s))
 
 
-async def finish(db: AsyncConnection, id: str, last: Sequence[Json]) -> None:
+async def finish(db: AsyncConnection, id: str, last: Sequence[JsonDict]) -> None:
     await log(db, id, last, 0)
     retry = {"idempotency_key": None} if last[-1]["type"] == "response.failed" else {}  # A failure may be tried again.
     await db.execute(update(runs).where(runs.c.id == id).values(alive_until=None, **retry))
 
 
-async def events_after(db: AsyncConnection, id: str, number: int) -> list[Json]:
+async def events_after(db: AsyncConnection, id: str, number: int) -> list[JsonDict]:
     query = select(events.c.body).where(events.c.run_id == id, events.c.number > number).order_by(events.c.number)
     return list(await db.scalars(query))
 

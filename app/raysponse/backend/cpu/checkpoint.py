@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from raysponse.core.errors import StartupError
 
 
-class Checkpoint:
+class SafetensorsReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from transformers import PretrainedConfig
 
-from raysponse.backend.cpu.checkpoint import Checkpoint
-from raysponse.backend.cpu.formats import Format, choose_format
-from raysponse.backend.cpu.support import head_size, obstacle, usable_instruction_sets
+from raysponse.backend.cpu.checkpoint import SafetensorsReader
+from raysponse.backend.cpu.packing import WeightFormat, choose_format
+from raysponse.backend.cpu.support import head_size, unsupported_reason, usable_instruction_sets
 from raysponse.backend.cpu.weights import Weights
-from raysponse.backend.forward import plan_capacity
-from raysponse.core.options import EngineOptions
-from raysponse.engine.runner import Span
+from raysponse.backend.model.forward import plan_capacity
+from raysponse.core.engine_options import EngineOptions
+from raysponse.engine.interface import Span
 
-__all__ = ["FusedForward", "obstacle"]
+__all__ = ["FusedForward", "unsupported_reason"]
 
 
 class FusedForward:
@@ -27,8 +27,8 @@ class FusedForward:
         instruction_set, side = next(iter(usable_instruction_sets().items()))
         format = choose_format(instruction_set, options)
         self.description = f"fused CPU kernels ({instruction_set}, {format.name.lower()} weights)"
-        self._weights = weights = Weights(Checkpoint(folder), config, side, format)
-        head_bytes = 2 * head_size(config) + (0 if format is Format.BFLOAT16 else 4)  # Integers have a scale.
+        self._weights = weights = Weights(SafetensorsReader(folder), config, side, format)
+        head_bytes = 2 * head_size(config) + (0 if format is WeightFormat.BFLOAT16 else 4)  # Integers have a scale.
         token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes
         self.capacity = plan_capacity(torch.device("cpu"), token_bytes, side, config.max_position_embeddings, options)
         self._vocabulary = config.vocab_size
@@ -56,7 +56,7 @@ class FusedForward:
         for span in spans:
             bounds.extend((span.start, span.end, span.logit_count))
             tokens.extend(span.tokens[span.start : span.end])
-            blocks.extend(span.blocks[: -(-span.end // self.capacity.block_tokens)])
+            blocks.extend(span.blocks[: -(-span.end // self.capacity.block_size)])
         logits = torch.empty(sum(bounds[2::3]), self._weights.unembedding.outputs, dtype=torch.float32)
         self._forward(self._model, bounds, tokens, blocks, logits.data_ptr())
         return logits[:, : self._vocabulary].contiguous()

@@ -6,8 +6,8 @@ from importlib import import_module
 import torch
 from transformers import PretrainedConfig
 
+from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.options import EngineOptions
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
@@ -15,7 +15,7 @@ STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 HEAD_SIZES = range(32, 257, 32)
 
 
-def obstacle(config: PretrainedConfig, options: EngineOptions) -> str | None:
+def unsupported_reason(config: PretrainedConfig, options: EngineOptions) -> str | None:
     """Why the kernels can't run this model here, as a phrase for the log."""
     return _machine_obstacle() or _architecture_obstacle(config) or _precision_obstacle(config, options)
 

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from raysponse.backend.cpu.checkpoint import Checkpoint
-from raysponse.backend.cpu.formats import Format, pack, packed_bytes
+from raysponse.backend.cpu.checkpoint import SafetensorsReader
+from raysponse.backend.cpu.packing import WeightFormat, pack, packed_bytes
 from raysponse.backend.cpu.support import head_size
 
 ABSENT = 0  # A null address.
@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     bias: int
     inputs: int
     outputs: int
-    format: Format
+    format: WeightFormat
 
 
 class Layer(NamedTuple):
@@ -64,7 +64,9 @@ class Arena:
 class Weights:
     """Owns the memory behind its addresses."""
 
-    def __init__(self, checkpoint: Checkpoint, config: PretrainedConfig, side: int, format: Format) -> None:
+    def __init__(
+        self, checkpoint: SafetensorsReader, config: PretrainedConfig, side: int, format: WeightFormat
+    ) -> None:
         self._checkpoint, self._config, self._side, self._arena = checkpoint, config, side, Arena()
         self._format = format
         table = (config.vocab_size, config.hidden_size)

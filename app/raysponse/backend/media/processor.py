@@ -12,8 +12,8 @@ from PIL import Image
 from transformers.models.auto.processing_auto import processor_class_from_name
 
 from raysponse.core.errors import ApiError
+from raysponse.core.job import Kind, Medium
 from raysponse.core.logs import log_failure
-from raysponse.core.media import Kind, Medium
 from raysponse.media import decode
 
 Inputs = dict[str, Any]  # Keyword arguments of the model's forward.

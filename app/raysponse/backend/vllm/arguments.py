@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from raysponse.core.options import EngineOptions
+from raysponse.core.engine_options import EngineOptions
 
 GIB = 1 << 30
 CPU_CACHE_GIB, GPU_MEMORY_USE = 2, 0.9
@@ -16,7 +16,7 @@ ENVIRONMENT = {
     "VLLM_USE_V2_MODEL_RUNNER": "0",  # The second runner has another interface for logits processors.
 }
 FIXED: dict[str, Any] = {
-    "logits_processors": ["raysponse.backend.vllm.processor:OwnSampler"],
+    "logits_processors": ["raysponse.backend.vllm.logits_processor:OwnSampler"],
     "async_scheduling": False,  # A draw needs the token before it.
     "speculative_config": None,  # vLLM has none beside a logits processor.
     "generation_config": "vllm",  # The ingress has applied the checkpoint's.

@@ -18,8 +18,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from raysponse.backend.vllm.request import logprobs_of, parameters_of, prompt_of
 from raysponse.core.errors import ReplicaLost, StartupError
 from raysponse.core.job import Job
-from raysponse.engine.load import Load
-from raysponse.engine.runner import Sampled
+from raysponse.engine.interface import EngineStats, Sampled
 
 
 class Steps(StatLoggerBase):  # type: ignore[misc]
@@ -76,12 +75,12 @@ class Client:
         return self._steps.at
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineStats:
         steps = self._steps
         if not self._llm.get_num_unfinished_requests():  # No step follows the last abort.
-            return Load(0, 0, 0.0, 0.0, steps.preemptions)
+            return EngineStats(0, 0, 0.0, 0.0, steps.preemptions)
         backlog = self._llm.get_num_queued_tokens() / self._step_tokens
-        return Load(steps.running, steps.waiting, steps.cache_use, backlog, steps.preemptions)
+        return EngineStats(steps.running, steps.waiting, steps.cache_use, backlog, steps.preemptions)
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -12,13 +12,12 @@ from tokenizers import Tokenizer
 
 from raysponse.backend.vllm.request import check
 from raysponse.core.errors import ApiError, ReplicaLost, server_error
-from raysponse.core.job import Chunk, Job
+from raysponse.core.job import Accepted, Chunk, Job
 from raysponse.core.logs import log_failure
-from raysponse.engine.guide import Guides
-from raysponse.engine.load import Load
-from raysponse.engine.loop import LINGER_PER_STREAM_S, MAX_LINGER_S, MIN_LINGER_S
+from raysponse.engine.constraints import ConstraintFactory
+from raysponse.engine.engine import LINGER_PER_STREAM_S, MAX_LINGER_S, MIN_LINGER_S
+from raysponse.engine.interface import Capacity, EngineStats
 from raysponse.engine.mailbox import Mailbox
-from raysponse.engine.runner import Capacity
 from raysponse.engine.sequence import Sequence
 
 if TYPE_CHECKING:
@@ -31,14 +30,14 @@ class VllmEngine:
     def __init__(self, client: "Client", tokenizer: Tokenizer) -> None:
         self._client, self._tokenizer = client, tokenizer
         self._capacity = Capacity(1, 0, 0, client.context_tokens)  # The blocks and the steps are vLLM's.
-        self._guides = Guides(tokenizer)
+        self._guides = ConstraintFactory(tokenizer)
         self._compiler = ThreadPoolExecutor(1, "grammars")
         self._keys = itertools.count()
         self._relays: set[asyncio.Task[None]] = set()
         self._busy_since = 0.0
 
     @property
-    def load(self) -> Load:
+    def load(self) -> EngineStats:
         return self._client.load
 
     def is_healthy(self, stuck_after_s: float) -> bool:
@@ -49,9 +48,9 @@ class VllmEngine:
         self._client.close()
         self._compiler.shutdown(cancel_futures=True)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, job: Job) -> AsyncGenerator[Accepted | Chunk, None]:
         check(job)
-        if job.control.grammar or job.resumed:
+        if job.constraints.grammar or job.resumed:
             guide = await asyncio.get_running_loop().run_in_executor(self._compiler, self._guides.start, job)
         else:
             guide = self._guides.start(job)
@@ -61,7 +60,8 @@ class VllmEngine:
         self._relays.add(relay := asyncio.create_task(self._relay(sequence, mailbox)))
         relay.add_done_callback(self._relays.discard)
         try:
-            yield (chunk := Chunk())
+            chunk = Chunk()
+            yield Accepted(len(job.prompt))
             has_spoken = False  # The first words leave at once.
             while not chunk.finish:
                 yield (chunk := await mailbox.take(self._linger_s() if has_spoken else 0))

@@ -29,7 +29,7 @@ def prompt_of(job: Job) -> dict[str, Any]:
 
 def parameters_of(job: Job, room: int) -> dict[str, Any]:
     """Our sampler leaves one token possible, so vLLM's only has to take the best."""
-    rules = Job([], job.max_tokens, job.sampling, job.seed, job.end_tokens, job.ignore_eos, control=job.control)
+    rules = Job([], job.max_tokens, job.sampling, job.seed, job.end_tokens, job.ignore_eos, constraints=job.constraints)
     return {
         "temperature": 0,
         "max_tokens": room,

@@ -4,21 +4,21 @@ from collections.abc import Mapping
 
 import torch
 
-from raysponse.backend.candidates import beside
-from raysponse.backend.sampler import Draws
+from raysponse.backend.sampling.candidates import beside
+from raysponse.backend.sampling.sampler import Draws
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Job
-from raysponse.engine.guide import Guide, Guides
-from raysponse.engine.runner import Span
+from raysponse.engine.constraints import Constraint, ConstraintFactory
+from raysponse.engine.interface import Span
 
 
 class Row:
     """Follows `output`, which vLLM extends. A grammar that fails is dropped: the replica meets the same failure."""
 
-    def __init__(self, job: Job, output: list[int], guides: Guides) -> None:
+    def __init__(self, job: Job, output: list[int], guides: ConstraintFactory) -> None:
         self._job, self._output = job, output
         self._tokens, self._seen = [*job.prompt, *job.resumed], 0
-        self._guide: Guide | None
+        self._guide: Constraint | None
         try:
             self._guide = guides.start(job)
         except ApiError:

@@ -4,10 +4,10 @@ from io import StringIO
 from typing import Literal
 
 from raysponse.core.deltas import Append, Close, Delta
-from raysponse.formats.json_text import INVALID, as_object, load
-from raysponse.formats.lexer import Lexeme
 from raysponse.formats.readers.json_value import JsonValue
+from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.reader import SPACE, skip
+from raysponse.formats.spelling.json_text import INVALID, as_object, load
 
 _FENCE = "```json"
 _MORE_JSON = '{}[],:"'

@@ -6,11 +6,11 @@ from io import StringIO
 from typing import Literal
 
 from raysponse.core.deltas import Append, Close, Delta, Open
-from raysponse.formats.json_text import INVALID, as_object, load
-from raysponse.formats.lexer import Lexeme
-from raysponse.formats.notations import JsonObject
 from raysponse.formats.readers.json_value import JsonValue
+from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.reader import LONGEST_WORD, NAME, SPACE, is_callable, skip
+from raysponse.formats.spelling.json_text import INVALID, as_object, load
+from raysponse.formats.spelling.notations import JsonObject
 
 _WORD = {"key": re.compile(r'[^"{}:]*'), "name": NAME}
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from raysponse.formats.json_text import escape
+from raysponse.formats.spelling.json_text import escape
 
 _ESCAPE = re.compile(r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|N\{[\w -]{1,90}\}|[0-7]{1,3}|.)", re.DOTALL)
 _UNFINISHED = re.compile(r"\\(?:x[\da-fA-F]?|u[\da-fA-F]{,3}|U[\da-fA-F]{,7}|N(?:\{[\w -]{,90})?|[0-7]{1,2})?\Z")

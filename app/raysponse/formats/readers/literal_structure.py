@@ -4,7 +4,7 @@ import math
 import re
 from typing import Literal
 
-from raysponse.formats.json_text import INVALID, dump, load
+from raysponse.formats.spelling.json_text import INVALID, dump, load
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}

@@ -4,11 +4,11 @@ import re
 from io import StringIO
 
 from raysponse.core.deltas import Append, Close, Delta
-from raysponse.formats.json_text import escape
-from raysponse.formats.lexer import Lexeme
-from raysponse.formats.notations import Literals
+from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.literal_string import read_part
 from raysponse.formats.readers.literal_structure import LiteralStructure
+from raysponse.formats.spelling.json_text import escape
+from raysponse.formats.spelling.notations import Literals
 
 _WORD = re.compile(r"""[^{}\[\](),:="']+""")
 # Malformed arguments are delivered as written, but what has left as JSON can't be taken back. So this much waits.

@@ -3,15 +3,15 @@
 from typing import Literal
 
 from raysponse.core.deltas import Delta, Open
-from raysponse.formats.lexer import Lexeme
-from raysponse.formats.markers import tags
-from raysponse.formats.notations import Json, Literals, Tagged
 from raysponse.formats.readers.json_arguments import JsonArguments
+from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.literals import LiteralArguments
 from raysponse.formats.readers.reader import LONGEST_WORD, NAME, Reader, is_callable
 from raysponse.formats.readers.tagged import TaggedArguments
-from raysponse.formats.syntax import CallSyntax
-from raysponse.formats.value_types import Tools, Types
+from raysponse.formats.spelling.markers import tags
+from raysponse.formats.spelling.notations import Json, Literals, Tagged
+from raysponse.formats.spelling.syntax import CallSyntax
+from raysponse.formats.spelling.value_types import Tools, Types
 
 
 class NamedReader:

@@ -2,8 +2,8 @@
 
 from io import StringIO
 
-from raysponse.formats.json_text import INVALID, dump, escape, load
-from raysponse.formats.value_types import must_be_string, typed
+from raysponse.formats.spelling.json_text import INVALID, dump, escape, load
+from raysponse.formats.spelling.value_types import must_be_string, typed
 
 _TELLING_CHARACTERS = 64  # A value that may still be JSON after these is held to its end.
 

@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Protocol
 
 from raysponse.core.deltas import Delta
-from raysponse.formats.lexer import Lexeme
+from raysponse.formats.readers.lexer import Lexeme
 
 LONGEST_WORD = 1024  # Of a name or a key. What is longer is neither.
 NAME = re.compile(r"[\w.-]*")

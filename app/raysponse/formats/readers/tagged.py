@@ -6,12 +6,12 @@ from io import StringIO
 from typing import Literal
 
 from raysponse.core.deltas import Append, Close, Delta
-from raysponse.formats.json_text import dump
-from raysponse.formats.lexer import Lexeme
-from raysponse.formats.notations import Tagged
+from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.raw_value import RawValue
 from raysponse.formats.readers.reader import LONGEST_WORD
-from raysponse.formats.value_types import ANY, STRING, Types
+from raysponse.formats.spelling.json_text import dump
+from raysponse.formats.spelling.notations import Tagged
+from raysponse.formats.spelling.value_types import ANY, STRING, Types
 
 
 class TaggedArguments:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from raysponse.core.shape import Callee
-from raysponse.core.wire import Json
-from raysponse.formats import notations
-from raysponse.formats.json_text import dump
-from raysponse.formats.syntax import CallSyntax
+from raysponse.core.request.output_spec import Callee
+from raysponse.core.wire import JsonDict
+from raysponse.formats.spelling import notations
+from raysponse.formats.spelling.json_text import dump
+from raysponse.formats.spelling.syntax import CallSyntax
 from raysponse.prompt.grammars.inputs import InputGrammar
 from raysponse.prompt.grammars.literals import LiteralArguments
 from raysponse.prompt.grammars.rules import (
@@ -26,7 +26,7 @@ from raysponse.prompt.grammars.tagged import TaggedArguments
 from raysponse.prompt.grammars.tidy import tidy
 
 
-def parameters(callee: Callee) -> Json:
+def parameters(callee: Callee) -> JsonDict:
     """The schema that binds the callee's arguments."""
     if not (callee.strict or callee.input_format):
         return {"type": "object"}

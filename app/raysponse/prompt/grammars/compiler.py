@@ -1,5 +1,6 @@
 """One model's way from a reply's shape to what its engine enforces."""
 
+import asyncio
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -8,11 +9,11 @@ from functools import cached_property, lru_cache
 
 from llguidance import LLTokenizer
 
-from raysponse.core.checkpoint import Checkpoint
-from raysponse.core.control import Budget, Control
 from raysponse.core.errors import ApiError
-from raysponse.core.shape import Callee, Shape
-from raysponse.formats.family import Family
+from raysponse.core.job import Budget, ConstraintSpec
+from raysponse.core.model_source import ModelSource
+from raysponse.core.request.output_spec import Callee, OutputSpec
+from raysponse.formats.spelling.family import Family
 from raysponse.prompt.grammars.calls import call_body, parameters
 from raysponse.prompt.grammars.replies import Start, answer, call_channel, reply, start_after
 from raysponse.prompt.grammars.rules import Rules, Spelling
@@ -26,11 +27,18 @@ class _Order:
 
     written: str
     start: Start
-    shape: Shape = field(compare=False)
+    shape: OutputSpec = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    constraints: ConstraintSpec
+    unenforced: frozenset[str] = frozenset()  # Paths of what a loose schema asks for in vain, to report as ignored.
+    strict_tools: frozenset[str] = frozenset()  # Those whose arguments keep to their whole schema.
 
 
 class Grammars:
-    def __init__(self, checkpoint: Checkpoint, family: Family, end_tokens: Collection[int]) -> None:
+    def __init__(self, checkpoint: ModelSource, family: Family, end_tokens: Collection[int]) -> None:
         self._file, self._family, self._end_tokens = checkpoint.folder / "tokenizer.json", family, end_tokens
         self._grammar = lru_cache(maxsize=CACHED_GRAMMARS)(self._write)
 
@@ -38,7 +46,12 @@ class Grammars:
         table = self._spelling.table
         return table.decode_bytes([token]) if token < table.vocab_size else b""
 
-    def control(self, shape: Shape, prompt_end: str, thinking: bool | None, budget: int | None) -> Control:
+    async def compile(
+        self, spec: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None, tenant: str = ""
+    ) -> Compiled:
+        return Compiled(await asyncio.to_thread(self.control, spec, prompt_end, thinking, budget))
+
+    def control(self, shape: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None) -> ConstraintSpec:
         if shape.max_calls == 0 and shape.callees:
             shape = replace(shape, callees=(), is_subset=True, max_calls=None)
         if shape.must_call and not (shape.callees and self._family.calls):
@@ -49,7 +62,7 @@ class Grammars:
                 return self.control(replace(shape, callees=strict), prompt_end, thinking, budget)
         start = start_after(prompt_end, self._family, thinking)
         grammar = self._grammar(_Order(repr(shape), start, shape)) if _binds(shape) else None
-        return Control(grammar, None if budget is None else self._budget(budget, start, bool(shape.callees)))
+        return ConstraintSpec(grammar, None if budget is None else self._budget(budget, start, bool(shape.callees)))
 
     @cached_property
     def _added(self) -> dict[str, int]:
@@ -94,10 +107,10 @@ class Grammars:
 
 
 def _is_bound(callee: Callee) -> bool:
-    return callee.strict or bool(callee.input_format and callee.input_format.type == "grammar")
+    return bool(callee.strict) or bool(callee.input_format and callee.input_format.type == "grammar")
 
 
-def _binds(shape: Shape) -> bool:
+def _binds(shape: OutputSpec) -> bool:
     limits_calls = shape.must_call or shape.is_subset or (bool(shape.callees) and shape.max_calls is not None)
     return limits_calls or shape.schema is not None or shape.gbnf is not None or any(map(_is_bound, shape.callees))
 

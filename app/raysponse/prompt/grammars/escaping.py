@@ -4,7 +4,7 @@ import re
 
 from llguidance import regex_to_lark
 
-from raysponse.formats.json_text import escape
+from raysponse.formats.spelling.json_text import escape
 from raysponse.prompt.grammars.rules import Unenforceable
 
 _ESCAPED = ['"', "\\", *map(chr, range(32))]

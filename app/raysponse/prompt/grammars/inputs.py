@@ -4,8 +4,8 @@ import json
 import re
 from graphlib import CycleError, TopologicalSorter
 
-from raysponse.core.tools import InputFormat
-from raysponse.formats.json_text import escape
+from raysponse.core.request.tools import InputFormat
+from raysponse.formats.spelling.json_text import escape
 from raysponse.prompt.grammars.escaping import escaped, runs_into
 from raysponse.prompt.grammars.rules import Rules, Unenforceable, either, join, literal, regex
 

@@ -3,8 +3,8 @@
 import json
 import re
 
-from raysponse.core.wire import Json
-from raysponse.formats.notations import Literals
+from raysponse.core.wire import JsonDict
+from raysponse.formats.spelling.notations import Literals
 from raysponse.prompt.grammars.inputs import InputGrammar
 from raysponse.prompt.grammars.rules import Rules, either, join, literal, optional, repeat
 from raysponse.prompt.grammars.schemas import Schema, branches, members, only, raw_string
@@ -16,10 +16,10 @@ class LiteralArguments:
     def __init__(self, rules: Rules, notation: Literals) -> None:
         self._rules, self._notation = rules, notation
         self._comma = f"/{notation.comma.strip()} ?/"
-        self._root: Json = {}
+        self._root: JsonDict = {}
         self._names: dict[str, str] = {}  # By schema, since one may contain itself.
 
-    def of_schema(self, root: Json) -> str:
+    def of_schema(self, root: JsonDict) -> str:
         self._root, self._names = root, {}
         objects = (branch for branch in branches(root, root) if branch["type"] == "object")
         return self._bracketed(either(self._members(branch, is_outermost=True) for branch in objects))
@@ -42,7 +42,7 @@ class LiteralArguments:
             self._rules.define(self._names[key], either(map(self._branch, branches(schema, self._root))))
         return self._names[key]
 
-    def _branch(self, branch: Json) -> str:
+    def _branch(self, branch: JsonDict) -> str:
         true, false, null = map(literal, self._notation.constants)
         match branch["type"]:
             case "null":
@@ -59,7 +59,7 @@ class LiteralArguments:
                 return join('"{"', self._members(branch, is_outermost=False), '"}"')
         return self._rules.json(branch)
 
-    def _members(self, branch: Json, *, is_outermost: bool) -> str:
+    def _members(self, branch: JsonDict, *, is_outermost: bool) -> str:
         assign = literal(self._notation.assign) if is_outermost else "/: ?/"
         is_bare = is_outermost or bool(self._notation.quote)
         named = members(branch)

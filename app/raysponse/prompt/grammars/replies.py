@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from raysponse.core.shape import Shape
-from raysponse.formats.family import Family
-from raysponse.formats.syntax import Channels, ReasoningSyntax
+from raysponse.core.request.output_spec import OutputSpec
+from raysponse.formats.spelling.family import Family
+from raysponse.formats.spelling.syntax import Channels, ReasoningSyntax
 from raysponse.prompt.grammars.calls import calls, prose
 from raysponse.prompt.grammars.rules import ANY_TEXT, Rules, Unenforceable, either, join, optional
 from raysponse.prompt.grammars.tidy import tidy
@@ -38,7 +38,7 @@ def start_after(prompt_end: str, family: Family, thinking: bool | None) -> Start
     return Start.MAY_THINK
 
 
-def answer(rules: Rules, shape: Shape) -> str:
+def answer(rules: Rules, shape: OutputSpec) -> str:
     """Empty where the answer is free."""
     if shape.schema is not None:
         return rules.json(tidy(shape.schema))
@@ -50,7 +50,7 @@ def answer(rules: Rules, shape: Shape) -> str:
         raise Unenforceable(str(error).partition("\n")[0]) from None
 
 
-def reply(rules: Rules, family: Family, shape: Shape, start: Start) -> str:
+def reply(rules: Rules, family: Family, shape: OutputSpec, start: Start) -> str:
     if frame := _frame(family):
         return _messages(rules, family, frame, shape, start)
     syntax, bound = family.calls, answer(rules, shape)
@@ -79,7 +79,7 @@ def _thought(rules: Rules, reasoning: ReasoningSyntax, call_openers: tuple[str, 
     return either(rules.until(words, closer) for closer in reasoning.closers)
 
 
-def _messages(rules: Rules, family: Family, frame: Channels, shape: Shape, start: Start) -> str:
+def _messages(rules: Rules, family: Family, frame: Channels, shape: OutputSpec, start: Start) -> str:
     markup, words, bound = rules.markup, rules.without(ANY_TEXT, frame.markers), answer(rules, shape)
     onward = frame.ends[0] + frame.start + frame.role
     rest = rules.until(words, onward)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 
 ANY_TEXT = "/(?s:.*)/"
 # With no whitespace to skip, JSON shares the lexemes of the grammar around it, so that the two can begin alike.
@@ -47,7 +47,7 @@ class Rules:
         self._spelling = spelling
         self._lines: list[str] = []
         self._names: dict[tuple[str, str, str], str] = {}
-        self._nested: list[Json] = []
+        self._nested: list[JsonDict] = []
         self._count = 0
 
     def name(self, prefix: str = "r") -> str:
@@ -63,7 +63,7 @@ class Rules:
     def terminal(self, body: str) -> str:
         return self._named("T", body)
 
-    def json(self, schema: Json) -> str:
+    def json(self, schema: JsonDict) -> str:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
 
     def nest(self, lark: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from raysponse.core.wire import Json
+from raysponse.core.wire import JsonDict
 from raysponse.prompt.grammars.rules import ANY_TEXT, Unenforceable, literal, regex
 
 _KEYWORDS = {
@@ -20,10 +20,10 @@ _KEYWORDS["integer"] = _KEYWORDS["number"]
 _BINDING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}.union(*_KEYWORDS.values())
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
-Schema = Json | bool
+Schema = JsonDict | bool
 
 
-def branches(schema: Schema, root: Json) -> Iterator[Json]:
+def branches(schema: Schema, root: JsonDict) -> Iterator[JsonDict]:
     """Alternatives that each have one type, and either a `const` or that type's keywords."""
     if schema is False:
         return
@@ -41,7 +41,7 @@ def branches(schema: Schema, root: Json) -> Iterator[Json]:
         yield from _typed(own)
 
 
-def members(branch: Json) -> list[tuple[str, Schema, bool]]:
+def members(branch: JsonDict) -> list[tuple[str, Schema, bool]]:
     """An object's named members, and whether each is required."""
     only(branch, "type", "properties", "required", "additionalProperties")
     required = branch.get("required", [])
@@ -50,7 +50,7 @@ def members(branch: Json) -> list[tuple[str, Schema, bool]]:
     return [(key, schema, key in required) for key, schema in named.items() if schema is not False]
 
 
-def raw_string(branch: Json) -> str:
+def raw_string(branch: JsonDict) -> str:
     """A terminal for a string that stands without quotes or escapes."""
     if "const" in branch:
         return literal(branch["const"])
@@ -64,7 +64,7 @@ def raw_string(branch: Json) -> str:
     return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
 
-def standalone(part: Json, root: Json) -> Json:
+def standalone(part: JsonDict, root: JsonDict) -> JsonDict:
     """A part of `root` that keeps its references."""
     if '"$ref": "#' not in json.dumps(part):
         return part
@@ -72,12 +72,12 @@ def standalone(part: Json, root: Json) -> Json:
     return dict(json.loads(moved))
 
 
-def only(schema: Json, *keywords: str) -> None:
+def only(schema: JsonDict, *keywords: str) -> None:
     if others := sorted(schema.keys() - set(keywords)):
         raise Unenforceable(f"this model doesn't write arguments as JSON, and its notation can't keep {others[0]} here")
 
 
-def _typed(own: Json) -> Iterator[Json]:
+def _typed(own: JsonDict) -> Iterator[JsonDict]:
     stated = own.get("type", list(_KEYWORDS))
     kinds = [stated] if isinstance(stated, str) else stated
     if not own.keys() & {"const", "enum"}:
@@ -90,7 +90,7 @@ def _typed(own: Json) -> Iterator[Json]:
             yield {"type": kind, "const": value}
 
 
-def _resolve(reference: str, root: Json) -> Any:
+def _resolve(reference: str, root: JsonDict) -> Any:
     target: Any = root
     try:
         if reference.partition("/")[0] != "#":

@@ -1,9 +1,9 @@
 """Arguments as raw text between tags."""
 
-from raysponse.core.wire import Json
-from raysponse.formats.markers import tags
-from raysponse.formats.notations import Tagged
-from raysponse.formats.value_types import ANY, parameter_types
+from raysponse.core.wire import JsonDict
+from raysponse.formats.spelling.markers import tags
+from raysponse.formats.spelling.notations import Tagged
+from raysponse.formats.spelling.value_types import ANY, parameter_types
 from raysponse.prompt.grammars.inputs import InputGrammar
 from raysponse.prompt.grammars.rules import ANY_TEXT, Rules, Unenforceable, either, join, literal, optional
 from raysponse.prompt.grammars.schemas import Schema, branches, members, raw_string, standalone
@@ -27,7 +27,7 @@ class TaggedArguments:
         self._rules, self._notation, self._layout = rules, notation, layout
         self._ending = notation.padding + notation.value.close
 
-    def of_schema(self, root: Json) -> str:
+    def of_schema(self, root: JsonDict) -> str:
         options = [self._object(branch, root) for branch in branches(root, root) if branch["type"] == "object"]
         return either(options)
 
@@ -38,7 +38,7 @@ class TaggedArguments:
         value = self._raw(text) if grammar.is_regular else join(text, rules.markup(self._ending))
         return self._member('"input"', join(self._opener(self._notation.value.open), value))
 
-    def _object(self, branch: Json, root: Json) -> str:
+    def _object(self, branch: JsonDict, root: JsonDict) -> str:
         types, parts = parameter_types(root), []
         for key, schema, is_required in members(branch):
             if key != key.strip() or self._notation.key.close in key:
@@ -55,7 +55,7 @@ class TaggedArguments:
         tag = join(rules.markup(notation.key.open), key, rules.markup(notation.key.close, gap))
         return rules.rule(join(tag, value, rules.markup(self._layout)))
 
-    def _value(self, schema: Schema, root: Json, read_as: frozenset[str]) -> str:
+    def _value(self, schema: Schema, root: JsonDict, read_as: frozenset[str]) -> str:
         if "string" not in read_as and isinstance(schema, dict):
             return self._json(schema, root)
         found = list(branches(schema, root))
@@ -66,7 +66,7 @@ class TaggedArguments:
         options = [join(self._opener(self._notation.value.open), self._raw(either(strings)))] if strings else []
         return either([*options, *([self._json({"anyOf": others}, root)] if others else [])])
 
-    def _json(self, schema: Json, root: Json) -> str:
+    def _json(self, schema: JsonDict, root: JsonDict) -> str:
         opener = self._opener(self._notation.json_open or self._notation.value.open)
         return join(opener, self._rules.json(standalone(schema, root)), self._rules.markup(self._ending))
 
@@ -77,7 +77,9 @@ class TaggedArguments:
         return self._rules.markup(opener, self._notation.padding)
 
 
-def _told_apart(strings: list[str], others: list[Json], read_as: frozenset[str]) -> tuple[list[str], list[Json]]:
+def _told_apart(
+    strings: list[str], others: list[JsonDict], read_as: frozenset[str]
+) -> tuple[list[str], list[JsonDict]]:
     """Keeps strings from looking like a type that would break the schema. Words join the strings' lexeme."""
     free = {branch["type"] for branch in others if len(branch) == 1} if ANY_TEXT in strings else set()
     free |= {"integer"} if "number" in free else set()

@@ -1,0 +1,68 @@
+"""What the bodies of chat and text completions share, and the plans that they ask for."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Annotated, ClassVar, NoReturn
+
+from pydantic import Field
+
+from raysponse.core.errors import ApiError
+from raysponse.core.request.settings import Settings
+from raysponse.core.request.turn import Turn
+from raysponse.core.wire import Wire
+from raysponse.service.planning.plan import Plan
+from raysponse.service.service import Service
+
+MAX_N = 16
+INPUT_PATH = re.compile(r"input($|[.\[])")
+
+
+def refuse(param: str, reason: str, code: str = "invalid_value") -> NoReturn:
+    raise ApiError(f"{param}: {reason}", param, code)
+
+
+def unsupported(param: str, advice: str = "") -> NoReturn:
+    refuse(param, f"This server does not support it. {advice}".rstrip(), "unsupported_parameter")
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+
+
+class ChoicesBody(Settings):
+    input_field: ClassVar[str]  # What this protocol calls the service's `input`.
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    prompt_cache_key: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    async def plans(self, service: Service, turns: Sequence[Turn]) -> list[Plan]:
+        """`n` for each turn. Seeds count up from the first's, whichever layer gave it."""
+        plans = []
+        for turn in (replace(one, cache_key=self.prompt_cache_key) for one in turns):
+            plans.append(first := await service.prepare(turn))
+            for offset in range(1, self.n):
+                settings = turn.settings.model_copy(update={"seed": first.job.seed + offset})
+                plans.append(await service.prepare(replace(first.turn, settings=settings)))
+        return plans
+
+    def own_name(self, path: str) -> str:
+        """A path of the Responses API as this client wrote it. An item's index is not its message's, so it goes."""
+        if path == "input.reasoning":
+            return f"{self.input_field}.reasoning_content"
+        return self.input_field if INPUT_PATH.match(path) else path
+
+    @contextmanager
+    def own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            if error.param is None:
+                raise
+            param = self.own_name(error.param)
+            message = error.message.replace(f"{error.param}: ", f"{param}: ", 1)
+            raise ApiError(message, param, error.code, error.status) from None

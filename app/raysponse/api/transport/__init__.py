@@ -1,0 +1,1 @@
+"""What every protocol shares: reading bodies, access control, replies and logs."""

@@ -1,0 +1,80 @@
+"""For models whose positions or attention depend on media: such a sequence runs alone, in the model's own forward."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import transformers
+
+from raysponse.backend.media.encoder import ModelMedia
+from raysponse.backend.media.processor import Inputs, Processed, joined, on_device
+from raysponse.backend.model.forward import Forward
+from raysponse.engine.interface import Capacity, Span
+
+
+@dataclass(slots=True)
+class _State:
+    cache: Any
+    length: int
+    position: int  # The next token's. With M-RoPE, an image takes fewer positions than tokens.
+    logits: torch.Tensor
+
+
+class ApartForward:
+    """Sequences without media stay on the inner path."""
+
+    def __init__(self, inner: Forward, model: transformers.PreTrainedModel, media: ModelMedia) -> None:
+        self._inner, self._model, self.media = inner, model, media
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self._settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in arguments else {})
+        self._vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
+        self._states: dict[int, _State] = {}
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._inner.capacity
+
+    def logits(self, spans: Sequence[Span], *carried: Any) -> torch.Tensor:
+        text = [span for span in spans if not span.media]
+        if len(text) == len(spans):
+            return self._inner.logits(spans, *carried)
+        shared = iter(self._inner.logits(text).split([span.logit_count for span in text]) if text else ())
+        rows = [self._advance(span) if span.media else next(shared) for span in spans if span.samples or not span.media]
+        return torch.cat(rows) if rows else torch.empty(0, self._vocabulary_size, device=self._model.device)
+
+    def release(self, key: int) -> None:
+        self._states.pop(key, None)
+        self._inner.release(key)
+
+    def _advance(self, span: Span) -> torch.Tensor:
+        state = self._states.pop(span.key, None) or self._read_whole(span)
+        for token in span.tokens[state.length : span.end]:  # Singly: some recurrent layers take no more.
+            inputs = {"input_ids": torch.tensor([[token]]), "position_ids": torch.tensor([[state.position]])}
+            state = self._run(inputs, state.cache, state.length + 1, state.position + 1)
+        self._states[span.key] = state
+        return state.logits.to(torch.float32, copy=True)
+
+    def _read_whole(self, span: Span) -> _State:
+        """With any output from before a preemption or a failover."""
+        if any(placed.encoded is None for placed in span.media):
+            self.media.encode(span.job.tenant, span.media)
+        prompt, parts = list(span.tokens[: span.end]), []
+        for placed in span.media:
+            start = placed.start
+            for part in cast(list[Processed], placed.encoded):
+                parts.append((start, part))
+                start += len(part.tokens)
+        inputs = {"input_ids": torch.tensor([prompt]), **joined(parts, len(prompt))}
+        seen: Inputs = {}
+        with self.media.decoder.calling(seen.update), self.media.features_given(span.job.tenant, span.media):
+            state = self._run(inputs, None, len(prompt), len(prompt))
+        if (positions := seen.get("position_ids")) is not None:
+            state.position = int(positions.flatten()[-1]) + 1
+        return state
+
+    def _run(self, inputs: Inputs, cache: Any, length: int, position: int) -> _State:
+        output = self._model(**on_device(inputs, self._model), **{self._cache_argument: cache}, **self._settings)
+        return _State(output[self._cache_argument], length, position, output.logits[0, -1:].clone())

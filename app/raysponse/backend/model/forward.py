@@ -1,0 +1,79 @@
+"""The forward pass that every path implements, and the sizing of its cache."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
+from raysponse.engine.interface import Capacity, Span, StatefulCapacity
+
+GIB = 1 << 30
+CPU_FREE_ROWS, CUDA_FREE_ROWS = 6, 64  # Measured with AVX2; and a cautious estimate.
+
+
+class Forward(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def logits(self, spans: Sequence[Span]) -> torch.Tensor:
+        """Float32, with `logit_count` rows for each span. The caller may overwrite it."""
+
+    def release(self, key: int) -> None: ...
+
+
+class CarryingForward(Forward, Protocol):
+    """What a capacity with `runs_ahead` promises."""
+
+    def logits(self, spans: Sequence[Span], carried: tuple[list[int], torch.Tensor] | None = None) -> torch.Tensor:
+        """`carried` names one-token spans by index, and holds the tokens that replace theirs."""
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # Or what torch holds for reuse would count as taken.
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil  # Here, so that the CUDA path runs with torch and transformers alone.
+
+    return psutil.virtual_memory().available
+
+
+def plan_capacity(
+    device: torch.device,
+    token_bytes: int,
+    block_size: int,
+    context_tokens: int,
+    options: EngineOptions,
+    state_bytes: int = 0,
+) -> Capacity:
+    """Size the cache. Call it once the weights are loaded, since it looks at what memory is left.
+
+    `state_bytes` is what each sequence keeps outside the blocks. Those states get up to half of the cache.
+    """
+    context_tokens = min(context_tokens, options.context_tokens or context_tokens)
+    free_bytes = free_memory(device)
+    most_states = max(2, options.max_sequences)  # The trial at load runs two sequences.
+    if device.type == "cuda":
+        share_bytes = int(torch.cuda.mem_get_info(device)[1] * options.gpu_share)
+        left_bytes = min(free_bytes, share_bytes - torch.cuda.memory_reserved(device))
+        default_bytes = left_bytes - max(share_bytes // 10, GIB)  # Activations and CUDA itself need the rest.
+    else:
+        context_bytes = (context_tokens + block_size) * token_bytes
+        state_room = min(most_states * state_bytes, max(context_bytes, 2 * state_bytes))
+        default_bytes = min(max(2 * GIB, context_bytes + state_room), free_bytes // 2)
+    cache_bytes = int(options.cache_gib * GIB) if options.cache_gib else default_bytes
+    state_count = min(most_states, max(2, cache_bytes // 2 // state_bytes)) if state_bytes else 0
+    block_count = (cache_bytes - state_count * state_bytes) // (token_bytes * block_size)
+    if cache_bytes > free_bytes or block_count < 2:
+        raise StartupError(
+            f"There is too little memory for the KV cache: cache_gib is {options.cache_gib or 'not set'}, "
+            f"and {free_bytes / GIB:.1f} GiB is free after loading the weights."
+        )
+    is_cuda = device.type == "cuda"
+    step_tokens = options.step_tokens or (8192 if is_cuda else 512)
+    sizes = block_size, block_count, step_tokens, min(context_tokens, block_count * block_size)
+    if state_count:
+        return StatefulCapacity(*sizes, state_count=state_count)
+    return Capacity(*sizes, free_rows=CUDA_FREE_ROWS if is_cuda else CPU_FREE_ROWS, overlaps_steps=is_cuda)

@@ -1,0 +1,1 @@
+"""transformers' own layers over a paged cache."""

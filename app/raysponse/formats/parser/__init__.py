@@ -1,0 +1,1 @@
+"""The parser: model output in, deltas out."""

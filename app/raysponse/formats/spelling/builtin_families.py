@@ -1,0 +1,131 @@
+"""The built-in families."""
+
+from dataclasses import replace
+
+from raysponse.formats.spelling import builtin_syntaxes as syntaxes
+from raysponse.formats.spelling.builtin_syntaxes import THINK
+from raysponse.formats.spelling.family import Family, ThinkingSwitch
+
+ON_BY_DEFAULT = ThinkingSwitch(default=True)
+THINKING = ThinkingSwitch("thinking")
+
+
+def _thinking(family: Family, name: str, switch: ThinkingSwitch | None = None) -> Family:
+    """The sibling whose template knows of <think>."""
+    marks = (*family.marks, THINK.close)
+    return replace(family, name=name, reasoning=THINK, marks=marks, thinking=switch or family.thinking)
+
+
+HERMES = Family("hermes", calls=syntaxes.HERMES_CALLS, marks=("<tool_call>",), stops=("<|im_end|>",))
+QWEN3 = replace(HERMES, name="qwen3", reasoning=THINK, marks=(THINK.close,))
+QWEN3_CODER = replace(HERMES, name="qwen3_coder", calls=syntaxes.QWEN_XML_CALLS, marks=("<function=", "<parameter="))
+QWEN35 = _thinking(QWEN3_CODER, "qwen35", ON_BY_DEFAULT)  # Its templates differ in their defaults.
+
+DEEPSEEK_V3 = Family(
+    "deepseek_v3",
+    calls=syntaxes.DEEPSEEK_V3_CALLS,
+    marks=("<｜tool▁calls▁begin｜>", "```json"),
+    stops=("<｜end▁of▁sentence｜>",),
+)
+DEEPSEEK_R1 = _thinking(DEEPSEEK_V3, "deepseek_r1", ON_BY_DEFAULT)
+DEEPSEEK_V31 = Family(
+    "deepseek_v31",
+    THINK,
+    syntaxes.DEEPSEEK_V31_CALLS,
+    marks=("<｜tool▁calls▁begin｜>",),
+    stops=DEEPSEEK_V3.stops,
+    thinking=replace(THINKING, default=False),
+)
+DEEPSEEK_V32 = replace(
+    DEEPSEEK_V31, name="deepseek_v32", calls=syntaxes.DEEPSEEK_V32_CALLS, marks=("｜DSML｜", "function_calls>")
+)
+DEEPSEEK_V4 = replace(DEEPSEEK_V31, name="deepseek_v4", calls=syntaxes.DEEPSEEK_V4_CALLS, marks=("｜DSML｜",))
+
+HARMONY = Family(
+    "harmony",
+    syntaxes.HARMONY_THINK,
+    syntaxes.HARMONY_CALLS,
+    marks=("<|start|>", "<|channel|>", "<|message|>"),
+    stops=("<|return|>", "<|call|>"),
+    not_stops=("<|end|>",),
+    thinking=ThinkingSwitch("reasoning_effort", on="medium", off="low"),  # It can't stop thinking.
+)
+
+LLAMA3 = Family(
+    "llama3",
+    calls=syntaxes.LLAMA3_CALLS,
+    marks=("<|start_header_id|>", "ipython"),
+    stops=("<|eot_id|>", "<|eom_id|>"),
+)
+LLAMA4 = Family("llama4", calls=syntaxes.PYTHONIC_CALLS, marks=("<|header_start|>",), stops=("<|eot|>", "<|eom|>"))
+LLAMA4_JSON = replace(LLAMA4, name="llama4_json", calls=LLAMA3.calls, marks=(*LLAMA4.marks, '"parameters": '))
+
+MISTRAL_OLD = Family(
+    "mistral_old",
+    calls=syntaxes.MISTRAL_OLD_CALLS,
+    marks=("[TOOL_CALLS]",),
+    stops=("</s>",),
+    call_id="c{number:08}",  # Nine letters and digits, or the template raises.
+)
+MISTRAL = replace(MISTRAL_OLD, name="mistral", calls=syntaxes.MISTRAL_CALLS, marks=("[TOOL_CALLS]", "[ARGS]"))
+MISTRAL_IDS = replace(MISTRAL, name="mistral_ids", calls=syntaxes.MISTRAL_ID_CALLS, marks=(*MISTRAL.marks, "[CALL_ID]"))
+MISTRAL_REASONING = replace(
+    MISTRAL, name="mistral_reasoning", reasoning=syntaxes.MISTRAL_THINK, marks=("[THINK]", "[/THINK]")
+)
+
+GEMMA4 = Family(
+    "gemma4",
+    syntaxes.GEMMA4_THINK,
+    syntaxes.GEMMA4_CALLS,
+    marks=("<|tool_call>", "<|turn>"),
+    stops=("<turn|>", "<|tool_response>"),  # Results stand inside the model's turn.
+    thinking=ThinkingSwitch(default=False),
+)
+
+GLM47 = Family(
+    "glm47",
+    THINK,
+    syntaxes.GLM47_CALLS,
+    marks=("<arg_key>", "<arg_value>"),
+    stops=("<|user|>", "<|observation|>", "<|endoftext|>"),
+)
+GLM45 = replace(GLM47, name="glm45", calls=syntaxes.GLM45_CALLS, marks=("</arg_key>\n<arg_value>",))
+
+KIMI_K2 = Family(
+    "kimi_k2",
+    calls=syntaxes.KIMI_K2_CALLS,
+    marks=("<|tool_calls_section_begin|>",),
+    stops=("<|im_end|>",),
+    call_id="functions.{name}:{number}",
+)
+KIMI_K2_THINKING = _thinking(KIMI_K2, "kimi_k2_thinking", THINKING)
+
+MINIMAX_M2 = Family("minimax_m2", THINK, syntaxes.MINIMAX_M2_CALLS, marks=("<minimax:tool_call>",), stops=("[e~[",))
+
+GRANITE3 = Family(
+    "granite3", calls=syntaxes.GRANITE_CALLS, marks=("<|start_of_role|>", "<|tool_call|>"), stops=("<|end_of_text|>",)
+)
+GRANITE32 = replace(
+    GRANITE3,
+    name="granite32",
+    reasoning=syntaxes.GRANITE_THINK,
+    marks=("Here is my thought process",),
+    thinking=THINKING,
+)
+GRANITE33 = replace(
+    GRANITE32, name="granite33", reasoning=syntaxes.GRANITE33_THINK, marks=("<|start_of_role|>", "<response>")
+)
+
+# In the order of detection: a family comes before any whose marks its models have too.
+FAMILIES: tuple[Family, ...] = (
+    HARMONY,
+    *(DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_R1, DEEPSEEK_V3, DEEPSEEK_V31),
+    *(KIMI_K2_THINKING, KIMI_K2),
+    MINIMAX_M2,
+    GEMMA4,
+    *(GLM45, GLM47),
+    *(MISTRAL_REASONING, MISTRAL_IDS, MISTRAL, MISTRAL_OLD),
+    *(GRANITE32, GRANITE33, GRANITE3),
+    *(LLAMA4_JSON, LLAMA4, LLAMA3),
+    *(QWEN35, QWEN3_CODER, QWEN3, HERMES),
+)

@@ -1,0 +1,1 @@
+"""Where a setting's value comes from when a request leaves it out."""

@@ -1,0 +1,1 @@
+"""The other deployments, as the ingress calls them."""

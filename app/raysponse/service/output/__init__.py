@@ -1,0 +1,1 @@
+"""From deltas to a response's items and events."""

@@ -1,0 +1,1 @@
+"""What a turn loads from the store and saves there."""

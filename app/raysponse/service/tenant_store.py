@@ -1,0 +1,70 @@
+"""One tenant's view of what is stored. Another tenant's ids don't exist in it."""
+
+from dataclasses import dataclass
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from raysponse.core.errors import ApiError
+from raysponse.core.paging import Page, PageQuery
+from raysponse.core.request.items import Item
+from raysponse.core.wire import JsonDict
+from raysponse.service.background import Runs
+from raysponse.service.planning.attachments import Attachments
+from raysponse.service.state.persistence import dereference, to_stored
+from raysponse.store import conversations, responses, runs
+from raysponse.store.database import Database
+
+
+@dataclass(frozen=True)
+class TenantStore:
+    database: Database
+    runs: Runs
+    intake: Attachments
+    tenant: str
+
+    async def response(self, id: str) -> JsonDict:
+        await self.runs.settle(self.tenant, id)
+        return await self.database.read(responses.get, self.tenant, id)
+
+    async def input_items(self, id: str, wanted: PageQuery) -> Page:
+        return await self.database.read(responses.input_page, self.tenant, id, wanted)
+
+    async def cancel(self, id: str) -> JsonDict:
+        if not (await self.response(id))["background"]:
+            raise ApiError("Only a background response can be cancelled.", "response_id", "invalid_value")
+        await self.runs.cancel(self.tenant, id)
+        return await self.response(id)
+
+    async def delete_response(self, id: str) -> None:
+        async def remove(db: AsyncConnection) -> None:
+            await runs.remove(db, self.tenant, id)
+            await responses.remove(db, self.tenant, id)
+
+        await self.database.write(remove)
+
+    async def create_conversation(self, metadata: JsonDict, items: list[Item]) -> JsonDict:
+        return await self.database.write(conversations.create, self.tenant, metadata, await self._stored(items))
+
+    async def conversation(self, id: str) -> JsonDict:
+        return await self.database.read(conversations.get, self.tenant, id)
+
+    async def set_metadata(self, id: str, metadata: JsonDict) -> JsonDict:
+        return await self.database.write(conversations.set_metadata, self.tenant, id, metadata)
+
+    async def delete_conversation(self, id: str) -> None:
+        await self.database.write(conversations.remove, self.tenant, id)
+
+    async def add_items(self, id: str, items: list[Item]) -> Page:
+        return Page(await self.database.write(conversations.append, self.tenant, id, await self._stored(items)))
+
+    async def items(self, id: str, wanted: PageQuery) -> Page:
+        return await self.database.read(conversations.page, self.tenant, id, wanted)
+
+    async def item(self, id: str, item_id: str) -> JsonDict:
+        return await self.database.read(conversations.item, self.tenant, id, item_id)
+
+    async def delete_item(self, id: str, item_id: str) -> JsonDict:
+        return await self.database.write(conversations.remove_item, self.tenant, id, item_id)
+
+    async def _stored(self, items: list[Item]) -> list[JsonDict]:
+        return to_stored(await dereference(self.database, self.tenant, await self.intake.admit(items, self.tenant)))

@@ -1,0 +1,75 @@
+"""`raysponse doctor`: what serving a model would do, found with no server and no weights."""
+
+import json
+from collections.abc import Iterator
+
+import transformers
+from rich.console import Console
+from rich.table import Table
+
+from raysponse.backend.forecast import forecast
+from raysponse.core.model_source import ModelSource
+from raysponse.core.request.settings import Settings
+from raysponse.core.wire import JsonDict
+from raysponse.formats.detect import evidence
+from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS
+from raysponse.prompt.capabilities import remedies
+from raysponse.service.models.served_model import ServedModel
+
+from ..config.schema import ModelConfig
+from ..served_models import served_model
+from .preflight import GIB, RAY_BYTES, REPLICA_BYTES, check_vllm, checked_apps
+
+Findings = Iterator[tuple[str, str]]
+
+
+def examine(document: JsonDict, console: Console) -> bool:
+    """Whether every model fits this machine."""
+    fits = True
+    transformers.logging.set_verbosity_error()  # Building a model warns of kernels that only running it would need.
+    for app in checked_apps(document):
+        for config in app.models:
+            checkpoint = ModelSource.fetch(config.model, config.revision, weights=False)
+            model, (engine, has_room) = served_model(config, app, checkpoint), _engine(config, checkpoint)
+            table = Table("", "", title=config.served_name, title_justify="left", box=None, show_header=False)
+            for topic, finding in (*_format(config, model), *_defaults(model), *engine):
+                table.add_row(topic, finding)
+            console.print(table, "")
+            fits &= has_room
+    return fits
+
+
+def _format(config: ModelConfig, model: ServedModel) -> Findings:
+    prompter, family = model.prompter, model.format.family
+    yield "Family", f"{family.name}, since {evidence(family, prompter.template)}"
+    parsers = (
+        ("Reasoning", config.reasoning_parser, family.reasoning, REASONING_PARSERS),
+        ("Tool calls", config.tool_parser, family.calls, TOOL_PARSERS),
+    )
+    for topic, named, syntax, known in parsers:
+        likeliest = (family.name, "hermes", *known)  # Most syntaxes have several names.
+        name = named or next((name for name in likeliest if syntax and known.get(name) == syntax), None)
+        markers = " ".join(marker.strip() for marker in syntax.markers) if syntax else ""
+        source = "named in the config" if named else "the family's"
+        yield topic, f"{name or family.name} ({source}) {markers}" if syntax or named else "none"
+    yield "Template lacks", "\n".join(remedies(prompter.capabilities, family)) or "nothing"
+
+
+def _defaults(model: ServedModel) -> Findings:
+    resolved = model.defaults.resolve(Settings())
+    given = {name: one for name, one in resolved.explained().items() if one["source"] != "fallback"}
+    lines = [f"{name}: {json.dumps(one['value'])[:80]} ({one['source']})" for name, one in given.items()]
+    yield "Defaults", "\n".join([*lines, f"{'all others' if lines else 'all'}: the fallbacks in docs/settings.md"])
+    yield "Profile", resolved.profile or "none"
+    yield "Context", f"{model.context_tokens} tokens"
+
+
+def _engine(config: ModelConfig, checkpoint: ModelSource) -> tuple[list[tuple[str, str]], bool]:
+    check_vllm(config)
+    if config.engine == "vllm":
+        return [("Engine", "vLLM, which plans its own memory")], True
+    found, replicas = forecast(checkpoint.folder, config.engine_options), max(1, config.warm_replicas)
+    needed = found.weight_bytes if found.is_gpu else RAY_BYTES + replicas * (found.weight_bytes + REPLICA_BYTES)
+    fits = needed <= found.free_bytes
+    memory = f"needs {needed / GIB:.1f} GiB before its cache, and {found.free_bytes / GIB:.1f} GiB is free"
+    return [("Engine", found.path), ("Memory", f"{'fits' if fits else 'DOES NOT FIT'}: it {memory}")], fits

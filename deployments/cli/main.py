@@ -1,0 +1,136 @@
+"""The `raysponse` command. Ray is imported only by the commands that need it."""
+
+import codecs
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+import typer
+from pydantic_core import from_json, to_json
+from rich.console import Console
+
+from raysponse.core.errors import ApiError, StartupError
+from raysponse.core.wire import JsonDict, read
+from raysponse.formats.registry import REGISTRY
+
+from ..config.environment import API_KEY_VARIABLE, STORE_VARIABLE, listed
+from . import serve_file
+from .parse import Recording
+from .ray_environment import local_ray_environment
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False)
+
+
+@app.callback(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct")
+def main() -> None:
+    """The OpenAI Responses API for open-weight models, on Ray Serve."""
+
+
+@app.command(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The API's port.", show_default="8000")] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas the model gets.")] = None,
+    quantize: Annotated[Literal["int8"] | None, typer.Option(help="Round the weights to 8 bits at load.")] = None,
+    store: Annotated[
+        str | None, typer.Option(help="sqlite:///PATH or postgresql://…", show_default="SQLite in the data folder")
+    ] = None,
+    api_key: Annotated[list[str] | None, typer.Option(help="Require this key: KEY, or TENANT=KEY. Repeatable.")] = None,
+) -> None:
+    """Serve a model, or a config, on this machine until Ctrl-C."""
+    try:
+        if store or api_key:
+            _restart_with_secrets_hidden(store, api_key or [])
+        if config and (replicas or quantize):
+            raise StartupError("--replicas and --quantize go with a model; in a config, set them for each model.")
+        document = _document(model, config, replicas or 1, quantize)
+        serve_file.localize(document, host, port)
+        os.environ.update(local_ray_environment())
+        from .launcher import launch
+        from .preflight import checked_apps
+
+        launch(document, checked_apps(document), console)
+    except StartupError as error:
+        _fail(error)
+
+
+@app.command(epilog="Example: raysponse doctor HuggingFaceTB/SmolLM3-3B")
+def doctor(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, a folder, or a config.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
+) -> None:
+    """Say how a model or a config would be served, and whether it fits. It needs no server and no weights."""
+    try:
+        document = _document(model, config)
+        from .doctor import examine
+
+        fits = examine(document, Console(markup=False, highlight=False, emoji=False))
+    except StartupError as error:
+        _fail(error)
+    raise typer.Exit(0 if fits else 1)
+
+
+@app.command(
+    epilog="""Example: echo '{"reasoning_parser": "qwen3", "output": "<think>Hm.</think>Yes."}' | raysponse parse"""
+)
+def parse(
+    chunk: Annotated[int | None, typer.Option(min=1, help="Feed the output this many characters at a time.")] = None,
+    plugin: Annotated[list[str] | None, typer.Option(help="A Python file that registers parsers.")] = None,
+) -> None:
+    """Turn raw model output into Responses items, with no model and no Ray.
+
+    Reads JSON lines with the keys reasoning_parser, tool_parser, prompt_end, tools, output and finish.
+    Prints a list of items for each, or null for a line that it can't use.
+    """
+    try:
+        REGISTRY.load(plugin or ())
+    except StartupError as error:
+        _fail(error)
+    has_failed = False
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+            continue
+        try:
+            recording = read(Recording, from_json(line))
+            if unknown := recording.model_extra:
+                console.print(f"Line {number}: ignored {', '.join(unknown)}.")
+            items = recording.items(chunk)
+        except (ValueError, ApiError, StartupError) as error:
+            console.print(f"Line {number}: {'Not valid JSON: ' if isinstance(error, ValueError) else ''}{error}")
+            items, has_failed = None, True
+        typer.echo(to_json(items, ensure_ascii=True))
+    raise typer.Exit(has_failed)
+
+
+def _document(model: str | None, config: Path | None, replicas: int = 1, quantize: str | None = None) -> JsonDict:
+    if (model is None) == (config is None):
+        raise StartupError("Name either a model, or a config with --config FILE.")
+    file = config or Path(str(model))
+    return (
+        serve_file.load(file)
+        if config or file.suffix in (".yaml", ".yml")
+        else serve_file.for_model(str(model), replicas, quantize)
+    )
+
+
+def _restart_with_secrets_hidden(store: str | None, api_keys: list[str]) -> NoReturn:
+    """The Ray dashboard shows our command line, so these move to the environment."""
+    if any(listed(key) != [key] for key in api_keys):
+        raise StartupError("An --api-key can't be empty, or hold a comma or a space.")
+    hidden = {API_KEY_VARIABLE: ",".join([*api_keys, *listed(os.environ.get(API_KEY_VARIABLE, ""))])}
+    kept, arguments = [], iter(sys.orig_argv)
+    for argument in arguments:
+        if argument in ("--store", "--api-key"):
+            next(arguments)
+        elif not argument.startswith(("--store=", "--api-key=")):
+            kept.append(argument)
+    os.execve(sys.executable, kept, os.environ | hidden | ({STORE_VARIABLE: store} if store else {}))
+
+
+def _fail(error: StartupError) -> NoReturn:
+    console.print(f"Error: {error}")
+    raise typer.Exit(1)

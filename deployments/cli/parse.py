@@ -1,0 +1,28 @@
+"""Recorded model output, through the parser and the draft that a served reply goes through."""
+
+from raysponse.core.job import Finish, Piece
+from raysponse.core.request.tools import Tool
+from raysponse.core.wire import JsonDict, Wire
+from raysponse.formats.registry import REGISTRY
+from raysponse.service.output.builder import ResponseBuilder
+from raysponse.service.output.writers import Writers
+from raysponse.service.planning.toolbox import Toolbox
+
+
+class Recording(Wire):
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
+    prompt_end: str = ""
+    tools: list[Tool] = []
+    output: str
+    finish: Finish = "stop"
+
+    def items(self, chunk_characters: int | None) -> list[JsonDict]:
+        toolbox = Toolbox(self.tools)
+        schemas = {name: entry.callee().parameters for name, entry in toolbox.entries.items()}
+        state = REGISTRY.named(self.reasoning_parser, self.tool_parser).start(schemas, self.prompt_end, {})
+        draft, step = ResponseBuilder({}, Writers(toolbox)), chunk_characters or len(self.output) or 1
+        for start in range(0, len(self.output), step):
+            draft.apply(state.feed([Piece(self.output[start : start + step])], None))
+        draft.apply(state.feed([], self.finish))
+        return draft.output

@@ -1,0 +1,84 @@
+"""What can be found wrong before Ray starts, each in one sentence."""
+
+import asyncio
+import shutil
+import socket
+
+import psutil
+from ray.serve.schema import ServeDeploySchema
+from sqlalchemy import URL
+
+from raysponse.core.errors import StartupError
+from raysponse.core.model_source import ModelSource
+from raysponse.core.wire import JsonDict
+from raysponse.service.defaults.resolve import check_defaults
+from raysponse.store.database import Database
+from raysponse.store.migrate import migrate
+
+from ..config.lora import Adapter
+from ..config.schema import AppConfig, ModelConfig, UserConfig
+from ..config.validation import validated
+from ..config.vllm import check_installed
+from .serve_file import IMPORT_PATH, our_applications
+
+GIB = 1 << 30
+RAY_BYTES, REPLICA_BYTES = 3 * GIB // 2, GIB // 2
+
+
+def checked_apps(document: JsonDict) -> list[AppConfig]:
+    validated(ServeDeploySchema, document)
+    apps = []
+    for application in our_applications(document):
+        apps.append(app := validated(AppConfig, application["args"]))
+        app.check()
+        for deployment in application.get("deployments", []):
+            if user_config := deployment.get("user_config"):
+                for defaults in validated(UserConfig, user_config).defaults_for(app):
+                    check_defaults(defaults)
+    if not apps:
+        raise StartupError(f"The config has no application with `args` and `import_path: {IMPORT_PATH}`.")
+    return apps
+
+
+def check_address(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = str(error.strerror).split(" (")[0].lower()
+        raise StartupError(
+            f"Can't listen on port {port} of {host} ({cause}); choose another --port or --host."
+        ) from None
+
+
+def check_store(url: URL) -> None:
+    async def open_and_close() -> None:
+        database = Database(url)
+        try:
+            await migrate(database)
+        finally:
+            await database.engine.dispose()
+
+    asyncio.run(open_and_close())
+
+
+def check_vllm(model: ModelConfig) -> None:
+    if model.engine == "vllm":
+        check_installed()
+    for source in model.adapters.values():
+        Adapter.fetch(source)
+
+
+def replica_bytes(model: ModelConfig, files: ModelSource) -> int:
+    return files.weight_bytes // (2 if model.quantize else 1) + REPLICA_BYTES
+
+
+def check_memory(models: list[tuple[ModelConfig, ModelSource]]) -> None:
+    """For replicas on the CPU. One on a GPU checks for itself, when it knows its device."""
+    has_gpu = shutil.which("nvidia-smi") is not None
+    on_cpu = [(model, files) for model, files in models if model.device == "cpu" or not has_gpu]
+    needed = RAY_BYTES + sum(model.warm_replicas * replica_bytes(model, files) for model, files in on_cpu)
+    if on_cpu and needed > (free := psutil.virtual_memory().available):
+        names = ", ".join(f"{model.warm_replicas} of {model.served_name}" for model, _ in on_cpu)
+        raise StartupError(
+            f"The replicas ({names}) need {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} is free."
+        )

@@ -1,0 +1,66 @@
+"""A Serve config as a plain document: read from a file or made for one model. It needs no Ray."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from raysponse.core.errors import StartupError
+from raysponse.core.wire import JsonDict
+from raysponse.store.database import parse_url
+
+from ..config.environment import STORE_VARIABLE
+
+IMPORT_PATH = "raysponse.deployments.graph:build"
+
+
+def load(file: Path) -> JsonDict:
+    try:
+        document = yaml.safe_load(file.read_bytes())
+    except OSError as error:
+        raise StartupError(f"{file} can't be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(document, dict):
+        raise StartupError(f"{file} is not a mapping, with the key `applications`.")
+    return document
+
+
+def for_model(model: str, replicas: int = 1, quantize: str | None = None) -> JsonDict:
+    entry = {"model": model, "quantize": quantize, "autoscaling": {"min_replicas": replicas, "max_replicas": replicas}}
+    return {"applications": [{"name": "raysponse", "import_path": IMPORT_PATH, "args": {"models": [entry]}}]}
+
+
+def our_applications(document: JsonDict) -> Iterator[JsonDict]:
+    for application in _mappings(document.get("applications")):
+        if application.get("import_path") == IMPORT_PATH and isinstance(application.get("args"), dict):
+            yield application
+
+
+def our_args(document: JsonDict) -> Iterator[JsonDict]:
+    return (application["args"] for application in our_applications(document))
+
+
+def localize(document: JsonDict, host: str | None, port: int | None) -> None:
+    """Settle the address, and make paths absolute: replicas have another home and need not share our folder."""
+    given = {key: value for key, value in {"host": host, "port": port}.items() if value}
+    if isinstance(own := document.get("http_options") or {}, dict):
+        document["http_options"] = {"host": "127.0.0.1", "port": 8000} | own | given
+    if len({str(args.get("store")) for args in our_args(document)}) > 1:
+        raise StartupError("The applications name different stores, and `raysponse serve` runs with one.")
+    for args in our_args(document):
+        if isinstance(args.get("store"), str):  # Out of the config, which the dashboard shows.
+            os.environ.setdefault(STORE_VARIABLE, args.pop("store"))
+        if isinstance(plugins := args.get("plugins"), list):
+            args["plugins"] = [os.path.abspath(os.path.expanduser(str(file))) for file in plugins]
+        for entry in _mappings(args.get("models")):
+            if os.path.isdir(folder := os.path.expanduser(str(entry.get("model")))):
+                entry.update(name=entry.get("name") or entry["model"], model=os.path.abspath(folder))
+    if store := os.environ.get(STORE_VARIABLE):
+        os.environ[STORE_VARIABLE] = parse_url(store).render_as_string(hide_password=False)
+
+
+def _mappings(value: object) -> list[JsonDict]:
+    """What has another shape is left for validation to name."""
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []

@@ -1,0 +1,1 @@
+"""The application's config, and what it takes from its environment."""

@@ -1,0 +1,55 @@
+"""What a model's replicas get of the cluster, where the config doesn't say."""
+
+import math
+from dataclasses import dataclass
+
+import ray
+
+from raysponse.core.engine_options import usable_cores
+
+from .schema import AppConfig, ModelConfig
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpus: float  # Of one replica, with its workers.
+    cpus: float
+    max_replicas: int
+    replicas_per_node: int
+    is_group: bool = False  # The GPUs belong to workers, one each, in a placement group.
+
+    def threads(self) -> int:
+        """Asked in the replica, since its node may differ from the one that built the application."""
+        return int(self.cpus) or max(1, usable_cores() // self.replicas_per_node)
+
+
+def place(model: ModelConfig, app: AppConfig) -> Placement:
+    """Models get equal shares of the GPUs, so that one that sleeps always has room to wake.
+
+    CPU replicas reserve nothing and use every core: an idle model then costs a busy one nothing.
+    """
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else [{}]
+    cluster_gpus = sum(node.get("GPU", 0) for node in nodes)
+    warm = max(1, model.warm_replicas)
+    default_gpus = 0.0
+    if model.device == "cuda" or (model.device == "auto" and cluster_gpus):
+        default_gpus = model.tensor_parallel if model.tensor_parallel > 1 else _share(app, cluster_gpus)
+    gpus = model.ray_actor_options.get("num_gpus", default_gpus)
+    room = int(cluster_gpus / gpus / len(app.models)) if gpus else len(nodes)
+    cpus, is_group = model.ray_actor_options.get("num_cpus", 0), bool(gpus) and model.tensor_parallel > 1
+    return Placement(gpus, cpus, max(warm, room), math.ceil(warm / len(nodes)), is_group)
+
+
+def _share(app: AppConfig, cluster_gpus: float) -> float:
+    """Of the GPUs that tensor parallelism leaves."""
+    sizes = [one.tensor_parallel for one in app.models if one.device != "cpu" for _ in range(max(1, one.warm_replicas))]
+    rivals, left = sizes.count(1), max(0, cluster_gpus - sum(size for size in sizes if size > 1))
+    return math.floor(100 / math.ceil(rivals / (left or rivals))) / 100
+
+
+def bundles(model: ModelConfig) -> list[dict[str, float]]:
+    """One for each worker. Serve puts the replica itself in the first."""
+    actor = model.ray_actor_options
+    own = {"CPU": actor.get("num_cpus"), "memory": actor.get("memory"), **actor.get("resources", {})}
+    first = {name: amount for name, amount in own.items() if amount} | {"GPU": 1}
+    return [first, *({"GPU": 1} for _ in range(model.tensor_parallel - 1))]

@@ -1,0 +1,157 @@
+"""The `args` of the application in a Serve config."""
+
+import sys
+from dataclasses import fields
+from pathlib import PurePath
+from typing import Any, Literal, Self
+
+from pydantic import (
+    AnyHttpUrl,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from ray.serve.config import AutoscalingConfig
+
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
+from raysponse.core.wire import JsonDict
+from raysponse.formats.registry import REGISTRY
+from raysponse.media.limits import MediaLimits
+from raysponse.service.defaults.resolve import check_defaults
+from raysponse.service.models.served_model import MEDIA_TOKENS, REPLICA_WAIT_S
+from raysponse.service.tools.mcp_client import MCP_TIMEOUT_S
+
+from .vllm import check_engines, unhonoured
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class StageConfig(Section):
+    """Both are Ray's own settings, and are laid over our defaults key by key."""
+
+    autoscaling: dict[str, Any] = {}
+    ray_actor_options: dict[str, Any] = {}
+
+    @field_validator("autoscaling")
+    @classmethod
+    def _is_valid_for_ray(cls, autoscaling: dict[str, Any]) -> dict[str, Any]:
+        AutoscalingConfig.model_validate({"max_replicas": sys.maxsize} | autoscaling)
+        return autoscaling
+
+
+class ModelConfig(StageConfig):
+    model: str
+    name: str | None = None
+    revision: str | None = None
+    reasoning_parser: str | None = None
+    tool_parser: str | None = None
+    defaults: dict[str, Any] = {}
+    allow_request_templates: bool = False
+    engine: Literal["native", "vllm"] = "native"
+    tensor_parallel: PositiveInt = 1
+    vllm_args: dict[str, Any] = {}
+    adapters: dict[str, str] = {}  # A folder or a hub repository, by the name that it is served under.
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantize: Literal["int8"] | None = None
+    speculate: bool = True
+    threads: PositiveInt | None = None
+    cache_gib: PositiveFloat | None = None
+    context_tokens: PositiveInt | None = None
+    step_tokens: PositiveInt | None = None
+    max_sequences: PositiveInt = 256
+    video_frames: PositiveInt = 8
+    media_tokens: PositiveInt = MEDIA_TOKENS
+    max_waiting: NonNegativeInt = 256
+    stuck_after_s: PositiveFloat = 300
+
+    @property
+    def max_requests(self) -> int:
+        return self.max_sequences + self.max_waiting
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+    @property
+    def deployment_name(self) -> str:
+        return f"model-{PurePath(self.served_name).name or PurePath(self.model).name}"
+
+    @property
+    def warm_replicas(self) -> int:
+        return int(self.autoscaling.get("min_replicas", 1))
+
+    @property
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(**self.model_dump(include={field.name for field in fields(EngineOptions)}))
+
+
+class MediaConfig(Section):
+    max_pixels: PositiveInt = MediaLimits.max_pixels
+    max_seconds: PositiveFloat = MediaLimits.max_seconds
+    max_count: NonNegativeInt = MediaLimits.max_count
+    hosts: tuple[str, ...] = ()
+    fetch_mib: PositiveFloat = MediaLimits.fetch_mib
+    fetch_s: PositiveFloat = MediaLimits.fetch_s
+
+    @field_validator("hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if any("/" in host or "*" in host for host in hosts):
+            raise ValueError("Each should be HOST or HOST:PORT, with no scheme, path or wildcard")
+        return hosts
+
+
+class AppConfig(Section):
+    models: list[ModelConfig] = Field(min_length=1)
+    ingress: StageConfig = StageConfig()
+    parser: StageConfig = StageConfig()
+    media: MediaConfig = MediaConfig()
+    plugins: list[str] = []
+    store: str | None = Field(None, repr=False)
+    retention_days: PositiveFloat | None = None
+    mcp_servers: list[AnyHttpUrl] = []
+    mcp_timeout_s: PositiveFloat = MCP_TIMEOUT_S
+    replica_wait_s: PositiveFloat = REPLICA_WAIT_S
+    encryption_key: str | None = Field(None, min_length=16, repr=False)
+
+    def check(self) -> None:
+        """Load the plugins, and stop the start on what only they or the settings' table can show to be wrong."""
+        REGISTRY.load(self.plugins)
+        for model in self.models:
+            REGISTRY.named(model.reasoning_parser, model.tool_parser)
+            check_defaults(model.defaults)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [model.deployment_name for model in self.models]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two models would both be the deployment {repeated[0]}; give one another `name`")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_suit_engines(self) -> Self:
+        check_engines(self.models)
+        return self
+
+
+class UserConfig(Section):
+    """The ingress deployment's `user_config`, which can change while it runs."""
+
+    defaults: dict[str, dict[str, Any]] = {}  # By the model's name. Each replaces the `defaults` in `args`.
+
+    def defaults_for(self, app: AppConfig) -> list[JsonDict]:
+        if unknown := self.defaults.keys() - {model.served_name for model in app.models}:
+            raise StartupError(f"The user_config has defaults for {min(unknown)!r}, which is not a served model.")
+        for model in app.models:
+            if complaint := unhonoured(model, self.defaults.get(model.served_name, {})):
+                raise StartupError(f"{complaint}.")
+        return [self.defaults.get(model.served_name, model.defaults) for model in app.models]

@@ -1,0 +1,55 @@
+"""Which of a model's keys go with which engine."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from raysponse.backend.vllm.arguments import FIXED, OWN_KEYS
+from raysponse.core.errors import StartupError
+from raysponse.core.wire import JsonDict
+from raysponse.service.defaults.resolve import check_defaults
+
+if TYPE_CHECKING:
+    from .schema import ModelConfig
+
+SAMPLERS_OWN = ("generation_config", "override_generation_config", "structured_outputs_config", "reasoning_parser")
+
+
+def check_engines(models: "list[ModelConfig]") -> None:
+    names = [name for model in models for name in (model.served_name, *model.adapters)]
+    for model in models:
+        if taken := [name for name in model.adapters if not name or names.count(name) > 1]:
+            raise ValueError(f"The adapter {taken[0]!r} needs a name of its own")
+        if model.engine == "vllm":
+            _check_vllm(model)
+            continue
+        for key in ("tensor_parallel", "vllm_args", "adapters"):
+            if getattr(model, key) != type(model).model_fields[key].default:
+                raise ValueError(f"`{key}` needs `engine: vllm`")
+
+
+def check_installed() -> None:
+    if not find_spec("vllm"):
+        raise StartupError("`engine: vllm` needs vLLM, which Raysponse's `vllm` extra brings.")
+
+
+def unhonoured(model: "ModelConfig", defaults: JsonDict) -> str | None:
+    is_beyond = model.engine == "vllm" and check_defaults(defaults).mirostat_mode
+    return "vLLM can't honour `defaults.mirostat_mode`" if is_beyond else None
+
+
+def _check_vllm(model: "ModelConfig") -> None:
+    if model.quantize:
+        raise ValueError("vLLM can't honour `quantize`; serve a quantized checkpoint, or set `vllm_args.quantization`")
+    if model.threads:
+        raise ValueError("vLLM can't honour `threads`; set the variable VLLM_CPU_OMP_THREADS_BIND")
+    if complaint := unhonoured(model, model.defaults):
+        raise ValueError(complaint)
+    if model.tensor_parallel > 1 and "num_gpus" in model.ray_actor_options:
+        raise ValueError("`tensor_parallel` reserves the GPUs, so leave out `num_gpus`")
+    for name, value in model.vllm_args.items():
+        if name in OWN_KEYS:
+            raise ValueError(f"`vllm_args.{name}` follows from the model's `{OWN_KEYS[name]}`")
+        if name in SAMPLERS_OWN:
+            raise ValueError(f"`vllm_args.{name}` would have no effect, since we sample; use `defaults`")
+        if value != FIXED.get(name, value):
+            raise ValueError(f"`vllm_args.{name}` can't be changed")

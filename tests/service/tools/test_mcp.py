@@ -1,0 +1,190 @@
+"""Against a real MCP server on loopback."""
+
+import asyncio
+import json
+import socket
+import sqlite3
+import threading
+
+import pytest
+import uvicorn
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import ToolAnnotations
+from pydantic import AnyHttpUrl
+from starlette.responses import RedirectResponse
+
+from raysponse.service.tools.mcp_client import McpClient
+from support.scripted import ScriptedRunner, scripted_server, wait_until
+from support.wire import SDK_EVENT, TIDE, refusal
+
+TOKEN = "a-secret-token"
+harbour, seen = MCPServer("harbour", log_level="CRITICAL"), []
+
+
+@harbour.tool(annotations=ToolAnnotations(read_only_hint=True))
+def depth(port: str, context: Context) -> str:
+    """How deep a port is."""
+    seen.append(context.request_context.request.headers.get("authorization"))
+    return f"{port} is 9 m deep"
+
+
+@harbour.tool()
+def dredge(port: str) -> str:
+    raise ValueError("The dredger is broken")
+
+
+@harbour.tool()
+def survey(port: str) -> str:
+    return "deep " * 2000
+
+
+@harbour.tool()
+async def wait(port: str) -> str:
+    await asyncio.sleep(30)
+
+
+@harbour.custom_route("/moved", ["POST"])
+async def moved(request):
+    return RedirectResponse("/mcp", 307)
+
+
+class Turns(ScriptedRunner):
+    """Says the script that matches how many results its prompt holds, and then the last."""
+
+    def say(self, *texts):
+        self.scripts = [self.tokenizer.encode(text + "<|im_end|>").ids for text in texts]
+        self.pause_s, self.fail_at = 0, None
+
+    def run(self, spans):
+        results = self.tokenizer.decode(spans[0].job.prompt, skip_special_tokens=False).count("<|im_start|>tool\n")
+        self.script = self.scripts[min(results, len(self.scripts) - 1)]
+        return super().run(spans)
+
+
+@pytest.fixture(scope="module")
+def url():
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(harbour.streamable_http_app(), log_config=None, timeout_graceful_shutdown=1))
+    (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+    wait_until(lambda: server.started)
+    yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    server.should_exit = True
+    thread.join()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with scripted_server(folder := tmp_path_factory.mktemp("mcp"), runner=Turns()) as running:
+        running.folder = folder
+        yield running
+
+
+@pytest.fixture
+def tool(server, url):
+    server.service.mcp = McpClient([AnyHttpUrl(f"{url}/mcp")])
+    seen.clear()
+    return {"type": "mcp", "server_label": "sea", "server_url": f"{url}/mcp", "require_approval": "never"}
+
+
+def call(name):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"port": "Brest"}}}}\n</tool_call>'
+
+
+def kinds(response):
+    return [item["type"].removeprefix("mcp_") for item in response["output"]]
+
+
+def test_tools_are_listed_called_and_answered_from_in_one_response(server, tool):
+    server.say(call("sea__depth"), "Deep enough.")
+    events = server.stream(tools=[tool])
+    response = events[-1]["response"]
+    assert [SDK_EVENT.validate_python(event).sequence_number for event in events] == list(range(len(events)))
+    assert [event["type"].removeprefix("response.mcp_") for event in events if ".mcp_" in event["type"]] == [
+        *("list_tools.in_progress", "list_tools.completed", "call.in_progress"),
+        *("call_arguments.delta", "call_arguments.done", "call.completed"),
+    ]
+    assert (kinds(response), response["output"][1]["output"]) == (
+        ["list_tools", "call", "message"],
+        "Brest is 9 m deep",
+    )
+    assert "How deep a port is." in server.prompt and "Brest is 9 m deep" in server.prompt
+    assert response["usage"]["input_tokens"] > len(server.runner.job.prompt)
+    assert kinds(server.create(tools=[tool], previous_response_id=response["id"])) == ["message"]
+
+
+@pytest.mark.parametrize("approve", [True, False])
+def test_a_call_waits_for_its_approval(server, tool, approve):
+    server.say(call("sea__depth"), "Done.")
+    del tool["require_approval"]
+    asked = server.create(tools=[tool])
+    assert (kinds(asked), seen) == (["list_tools", "approval_request"], [])
+    answer = {"type": "mcp_approval_response", "approval_request_id": asked["output"][1]["id"], "approve": approve}
+    response = server.create(tools=[tool], previous_response_id=asked["id"], input=[answer])
+    assert (kinds(response), "9 m deep" in server.prompt) == (["call"] * approve + ["message"], approve)
+    server.create(tools=[tool], input=[*asked["output"], answer, *response["output"]])
+    assert len(seen) == approve
+
+
+@pytest.mark.parametrize("allowed", [["depth"], {"read_only": True}])
+def test_only_allowed_tools_are_offered(server, tool, allowed):
+    server.say("Hello.")
+    listing = server.create(tools=[tool | {"allowed_tools": allowed}])["output"][0]
+    assert [one["name"] for one in listing["tools"]] == ["depth"] and "dredge" not in server.prompt
+
+
+@pytest.mark.parametrize(("name", "told"), [("dredge", "Error executing tool"), ("wait", "did not answer within")])
+def test_the_model_sees_a_call_that_failed(server, tool, name, told):
+    server.service.mcp = McpClient([AnyHttpUrl(tool["server_url"])], timeout_s=3)
+    server.say(call(f"sea__{name}"), "Sorry.")
+    response = server.sdk.responses.create(model="capable", input="Hi", tools=[tool])
+    assert (response.output[1].status, response.output_text, told in server.prompt) == ("failed", "Sorry.", True)
+
+
+def test_max_tool_calls_counts_over_the_whole_response(server, tool):
+    server.say(call("sea__depth"), call("sea__depth"), "Enough.")
+    response = server.create(tools=[tool], max_tool_calls=2)
+    assert (kinds(response), "How deep" in server.prompt) == (["list_tools", "call", "call", "message"], False)
+
+
+def test_a_result_that_fills_the_context_ends_the_response(server, tool):
+    server.say(call("sea__survey"))
+    response = server.create(tools=[tool])
+    assert (response["status"], kinds(response)) == ("incomplete", ["list_tools", "call"])
+
+
+def test_a_filter_that_says_nothing_exempts_nothing(server, tool):
+    server.say(call("sea__depth"))
+    assert kinds(server.create(tools=[tool | {"require_approval": {"never": {}}}]))[-1] == "approval_request"
+    misspelt = server.post(tools=[tool | {"require_approval": {"never": {"toolNames": ["wait"]}}}])
+    assert refusal(misspelt) == (400, "tools[0].require_approval.never.toolNames")
+
+
+def test_a_call_for_the_client_ends_the_response(server, tool):
+    server.say(call("sea__depth") + call("tide"))
+    assert kinds(server.create(tools=[tool, TIDE])) == ["list_tools", "function_call", "call"]
+
+
+def test_secrets_reach_the_server_and_nothing_else(server, tool, caplog):
+    caplog.set_level("DEBUG", "raysponse")
+    server.say(call("sea__depth"), "Done.")
+    secret = tool | {
+        "authorization": TOKEN,
+        "autorization": TOKEN,
+        "headers": {"x-key": TOKEN},
+        "server_url": f"{tool['server_url']}?k={TOKEN}",
+    }
+    events = server.stream(tools=[secret], background=True)
+    store = "".join(sqlite3.connect(server.folder / "store.db").iterdump())
+    assert seen == [f"Bearer {TOKEN}"] and TOKEN not in json.dumps(events) + store + caplog.text
+
+
+@pytest.mark.parametrize("path", ["/other", "/mcp2", "/mcp/../other", "/mcp/..%2fother"])
+def test_an_address_that_is_not_listed_is_refused(server, tool, url, path):
+    assert refusal(server.post(tools=[tool | {"server_url": url + path}])) == (400, "tools")
+
+
+def test_a_redirect_is_followed_only_to_what_is_listed(server, tool, url):
+    server.say("Hello.")
+    for listed, status in ([f"{url}/moved"], 424), ([f"{url}/moved", f"{url}/mcp"], 200):
+        server.service.mcp = McpClient(list(map(AnyHttpUrl, listed)))
+        assert server.post(tools=[tool | {"server_url": f"{url}/moved"}]).status_code == status
