@@ -85,11 +85,11 @@ def _draw_all(logits: torch.Tensor, spans: Sequence[Span]) -> tuple[torch.Tensor
     tokens = torch.empty(len(spans), dtype=torch.int64, device=logits.device)
     surprises: dict[int, torch.Tensor] = {}
     vocabulary = _vocabulary(logits.shape[1], logits.device)
-    for (chain, _), rows in groups.items():
+    for (steps, _), rows in groups.items():
         members, index = [spans[row] for row in rows], beside(logits, rows)
         own_logits = logits if len(groups) == 1 else logits[index]
         candidates = Candidates(own_logits, vocabulary.expand(len(rows), -1), is_whole=True)
-        for narrow in chain:
+        for narrow in steps:
             candidates = narrow(candidates, members)
         tokens[index] = drawn = draw(candidates, members)
         if filters and filters[-1] in mirostat.MODES.values():
