@@ -12,7 +12,20 @@ from raysponse.core.errors import StartupError
 from raysponse.core.job import Kind
 from raysponse.core.wire import JsonDict
 
+# The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
+PROMPT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+]
 WEIGHT_FILES = ["*.safetensors"]
 OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "openvino/*", "consolidated*"]
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -24,11 +37,17 @@ TOWERS: dict[Kind, str] = {"image": "vision_config", "audio": "audio_config", "v
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
+    commit: str | None = None
+    """The hub snapshot's commit hash. A local folder has none."""
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":
         folder = Path(model).expanduser()
-        checkpoint = cls(folder if folder.is_dir() else _download(model, revision, weights))
+        if folder.is_dir():
+            checkpoint = cls(folder)
+        else:
+            snapshot = _download(model, revision, weights)
+            checkpoint = cls(snapshot, commit=snapshot.name)
         for pattern in ("config.json", "tokenizer.json", *(WEIGHT_FILES if weights else ())):
             if not any(checkpoint.folder.glob(pattern)):
                 raise StartupError(f"{model} can't be served, since it has no {pattern}.")
@@ -82,6 +101,16 @@ class ModelSource:
                 for step in range(FINGERPRINT_SAMPLES):
                     weights.seek(file.stat().st_size * step // FINGERPRINT_SAMPLES)
                     digest.update(weights.read(4096))
+        return digest.hexdigest()[:16]
+
+    @property
+    def description_fingerprint(self) -> str:
+        """A hash of the files that decide tokens and prompts, the same whether or not the weights are here."""
+        digest = hashlib.sha256()
+        for pattern in PROMPT_FILES:
+            for file in sorted(self.folder.glob(pattern)):
+                digest.update(file.relative_to(self.folder).as_posix().encode())
+                digest.update(hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()[:16]
 
     def _read(self, name: str) -> JsonDict:
