@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from raysponse.backend.model.forward import plan_capacity
+from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.selfcheck import disagreement
 from raysponse.backend.paged.probe import rope_settings
@@ -29,6 +29,8 @@ def safe_forward(model: transformers.PreTrainedModel, options: EngineOptions) ->
 
 
 class SafeForward:
+    media = None
+
     def __init__(self, model: transformers.PreTrainedModel, cache_argument: str | None, options: EngineOptions) -> None:
         config = model.config.get_text_config(decoder=True)
         self._model, self._cache_argument = model, cache_argument
@@ -47,7 +49,7 @@ class SafeForward:
         self.description = "one sequence at a time" + ("" if cache_argument else ", recomputed for every token")
         self.capacity = self._ration(_tensor_bytes(short), _tensor_bytes(long), options)
 
-    def logits(self, spans: Sequence[Span]) -> torch.Tensor:
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
         rows = []
         for span in spans:
             if span.samples:

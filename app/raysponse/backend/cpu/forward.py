@@ -11,7 +11,7 @@ from raysponse.backend.cpu.checkpoint import SafetensorsReader
 from raysponse.backend.cpu.packing import WeightFormat, choose_format
 from raysponse.backend.cpu.support import head_size, unsupported_reason, usable_instruction_sets
 from raysponse.backend.cpu.weights import Weights
-from raysponse.backend.model.forward import plan_capacity
+from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.core.engine_options import EngineOptions
 from raysponse.engine.interface import Span
 
@@ -20,6 +20,8 @@ __all__ = ["FusedForward", "unsupported_reason"]
 
 class FusedForward:
     """For a model that has no `obstacle`. One thread calls it at a time."""
+
+    media = None
 
     def __init__(self, folder: Path, config: PretrainedConfig, options: EngineOptions) -> None:
         from raysponse.backend.cpu import _kernels  # Not every install has them.
@@ -51,7 +53,7 @@ class FusedForward:
             step_tokens=self.capacity.step_tokens,
         )
 
-    def logits(self, spans: Sequence[Span]) -> torch.Tensor:
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
         bounds, tokens, blocks = array("i"), array("i"), array("i")
         for span in spans:
             bounds.extend((span.start, span.end, span.logit_count))

@@ -7,27 +7,37 @@ import torch
 
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.engine.interface import Capacity, Span, StatefulCapacity
+from raysponse.engine.interface import Capacity, MediaStep, Span, StatefulCapacity
 
 GIB = 1 << 30
 CPU_FREE_ROWS, CUDA_FREE_ROWS = 6, 64  # Measured with AVX2; and a cautious estimate.
 
 
+Carried = tuple[list[int], torch.Tensor]
+"""One-token spans by index, and the tokens that replace theirs: an earlier step's draws, still on the device."""
+
+
 class Forward(Protocol):
+    """A model's forward pass over a batch of spans, with the cache that it keeps between steps."""
+
     @property
     def capacity(self) -> Capacity: ...
 
-    def logits(self, spans: Sequence[Span]) -> torch.Tensor:
-        """Float32, with `logit_count` rows for each span. The caller may overwrite it."""
+    @property
+    def media(self) -> MediaStep | None:
+        """What encodes images, audio and video, for a model that takes them."""
 
-    def release(self, key: int) -> None: ...
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
+        """Float32 logits for the last `logit_count` positions of each span. The caller may overwrite them.
+
+        `carried` is given only if the capacity has `overlaps_steps`.
+        """
+
+    def release(self, key: int) -> None:
+        """Forgets whatever is kept for a sequence outside its blocks."""
 
 
-class CarryingForward(Forward, Protocol):
-    """What a capacity with `runs_ahead` promises."""
-
-    def logits(self, spans: Sequence[Span], carried: tuple[list[int], torch.Tensor] | None = None) -> torch.Tensor:
-        """`carried` names one-token spans by index, and holds the tokens that replace theirs."""
+CarryingForward = Forward
 
 
 def free_memory(device: torch.device) -> int:

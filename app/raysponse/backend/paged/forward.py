@@ -11,7 +11,7 @@ import transformers
 
 from raysponse.backend.cuda.graphs import DecodeGraphs, Graphing
 from raysponse.backend.cuda.replay_check import replay_disagreement
-from raysponse.backend.model.forward import plan_capacity
+from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.selfcheck import disagreement
 from raysponse.backend.paged.attention import BLOCK_TOKENS, Attend, Layer, TorchAttention, slots, upload
@@ -53,6 +53,8 @@ def paged_forward(
 
 
 class PagedForward:
+    media = None
+
     def __init__(
         self, model: transformers.PreTrainedModel, found: Survey, kernels: Kernels, options: EngineOptions
     ) -> None:
@@ -85,7 +87,7 @@ class PagedForward:
         return reason
 
     @torch.inference_mode()
-    def logits(self, spans: Sequence[Span], carried: tuple[list[int], torch.Tensor] | None = None) -> torch.Tensor:
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
         """`carried` names one-token spans by index, and holds their real tokens, which may not be drawn yet."""
         ends = np.cumsum([span.end - span.start for span in spans])
         carried_rows = (upload(ends[carried[0]] - 1, self._device), carried[1]) if carried else None
