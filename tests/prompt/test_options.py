@@ -98,3 +98,13 @@ def test_a_raw_prompt_keeps_its_control_tokens_and_gets_the_start_token(model):
 def test_a_raw_prompt_needs_tokens_of_the_vocabulary(model, prompt):
     with pytest.raises(ApiError, match="prompt"):
         model(ECHO).raw(prompt)
+
+
+def test_text_goes_to_tokens_and_back(model):
+    prompter = model(ECHO)
+    tokens = prompter.tokenize("a <|im_end|>", add_special_tokens=False)
+    assert [prompter.token_text(token) for token in tokens] == ["a", " ", "<|im_end|>"]
+    assert prompter.detokenize(tokens, "tokens") == "a <|im_end|>"
+    assert prompter.tokenize("", add_special_tokens=True) == []
+    with pytest.raises(ApiError, match="tokens: The model has no token 262"):
+        prompter.detokenize([262], "tokens")

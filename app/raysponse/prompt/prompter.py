@@ -91,6 +91,23 @@ class Prompter:
             raise ApiError("prompt: There is nothing to continue.", "prompt", "invalid_value")
         return Prompt(text, tokens, end=text[-END_CHARACTERS:])
 
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokens of a text in which control tokens count."""
+        return self._own.vocabulary.encode(escape_filler(text), add_special_tokens)
+
+    def detokenize(self, tokens: Sequence[int], param: str) -> str:
+        """The text of some tokens, control tokens included. An unknown id is refused in the name of `param`."""
+        vocabulary = self._own.vocabulary
+        for token in tokens:
+            if not 0 <= token < vocabulary.size:
+                message = f"{param}: The model has no token {token}. Its ids run from 0 to {vocabulary.size - 1}."
+                raise ApiError(message, param, "invalid_value")
+        return vocabulary.decode(list(tokens))
+
+    def token_text(self, token: int) -> str:
+        """One token's text, as it reads in the middle of a text."""
+        return self._own.vocabulary.token_text(token)
+
     def _answer_header(self, text: str) -> str:
         """With channels, text is an answer only under a header that says so."""
         frame = self.family.reasoning and self.family.reasoning.channels

@@ -95,6 +95,11 @@ class PromptTokenizer:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
+    def token_text(self, token: int) -> str:
+        """Decoded after another token, or SentencePiece would drop its leading space."""
+        lead = self.encode("a")
+        return self.decode([*lead, token]).removeprefix(self.decode(lead))
+
 
 def escape_filler(text: str) -> str:
     """For text whose control tokens count: only the filler itself needs protecting."""
