@@ -9,7 +9,7 @@ import time
 from functools import lru_cache
 
 from raysponse.engine.interface import Capacity, Sampled
-from support.scripted import ScriptedRunner
+from support.runner import ScriptedRunner
 from support.wire import TIDE
 
 RAISE, CRASH, HANG_ONCE = "\x01", "\x02", "\x03"

@@ -14,40 +14,17 @@ import uvicorn
 from raysponse.api.app import create_app
 from raysponse.api.transport.auth import tenants_by_digest
 from raysponse.engine.engine import Engine
-from raysponse.engine.interface import Capacity, Sampled
 from raysponse.service.models.parser_client import parse_batch
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.service import Service
 from raysponse.service.state.encryption import Cipher
 from raysponse.store.database import Database, parse_url
 from raysponse.store.migrate import migrate
-from support.checkpoints import CAPABLE, PLAIN, byte_tokenizer, write_checkpoint
+from support.checkpoints import CAPABLE, PLAIN, write_checkpoint
+from support.runner import ScriptedRunner
 from support.wire import read_events
 
 TEMPLATES = {"capable": CAPABLE, "plain": PLAIN}
-
-
-class ScriptedRunner:
-    capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
-
-    def __init__(self):
-        self.tokenizer = byte_tokenizer()
-        self.say("Hello.")
-
-    def say(self, text, pause_s=0.0, fail_at=None):
-        self.script = self.tokenizer.encode(text + "<|im_end|>").ids
-        self.pause_s, self.fail_at = pause_s, fail_at
-
-    def run(self, spans):
-        time.sleep(self.pause_s)
-        self.job = spans[-1].job
-        positions = [span.end - len(span.job.prompt) for span in spans if span.samples]
-        if self.fail_at in positions:
-            raise RuntimeError(self.tokenizer.decode(self.job.prompt))
-        return [Sampled(self.script[min(position, len(self.script) - 1)]) for position in positions]
-
-    def release(self, key):
-        pass
 
 
 async def parse_elsewhere(batch):

@@ -129,10 +129,13 @@ class Chunk:
     cached_tokens: int = 0
     finish: Finish | None = None
     prompt_logprobs: tuple[Logprobs, ...] = ()  # In a job's first chunk: one for each prompt token but the first.
+    stop_string: str | None = None  # With a finish: the stop string that matched, if one did.
 
     def absorb(self, later: "Chunk") -> None:
         self.pieces += later.pieces
-        self.cached_tokens, self.finish = later.cached_tokens, later.finish
+        self.cached_tokens = later.cached_tokens
+        self.finish = later.finish
+        self.stop_string = later.stop_string
 
 
 @dataclass(frozen=True, slots=True)

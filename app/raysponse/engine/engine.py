@@ -68,6 +68,7 @@ class Engine:
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, max_sequences: int, *, speculate: bool = True) -> None:
         self._runner, self._tokenizer = runner, tokenizer
+        self.context_tokens = runner.capacity.context_tokens
         self.scheduler = Scheduler(runner, max_sequences, speculate)
         self._stepper = Stepper(runner, self.scheduler)
         self._guides = ConstraintFactory(tokenizer)

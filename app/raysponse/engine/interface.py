@@ -16,6 +16,9 @@ class Capacity:
     shares_blocks: bool = True  # False where state lives outside the blocks, which then only ration memory.
     free_rows: int = 0  # About how many tokens a step computes in the time of one. At 0, no span holds guesses.
     overlaps_steps: bool = False  # Whether the runner is an AheadRunner, and gains by it.
+    # How many sequences may hold a recurrent state at once, or 0 for a model that has none. A state stands for a whole
+    # sequence and can't be wound back, so such a model shares no blocks and has no free rows.
+    state_count: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +50,7 @@ class Span:
     guessed: int = 0  # How many of the last tokens are guesses, which this step checks.
     guess_masks: Sequence[bytes | None] = ()  # The mask that follows each guess.
     media: Sequence[Placed] = ()
+    scored: int = 0  # How many positions score the prompt token after them. They are the last, but for one that draws.
 
     @property
     def samples(self) -> bool:
@@ -55,7 +59,7 @@ class Span:
     @property
     def logit_count(self) -> int:
         """How many of its last positions need logits."""
-        return 1 + self.guessed if self.samples else 0
+        return self.scored + (1 + self.guessed if self.samples else 0)
 
     def draws(self) -> list["Span"]:
         """For each row of its logits, the span that would have drawn from it without guesses."""
@@ -117,7 +121,6 @@ class AheadRunner(Runner, Protocol):
 class StatefulCapacity(Capacity):
     """A state stands for a whole sequence and can't be wound back, so no prefix is shared and no token guessed."""
 
-    state_count: int  # How many sequences may hold blocks at once.
     shares_blocks: bool = False
 
 

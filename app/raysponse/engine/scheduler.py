@@ -9,7 +9,7 @@ from raysponse.core.errors import ApiError, server_error
 from raysponse.core.job import Chunk
 from raysponse.core.logs import log_failure
 from raysponse.engine.blocks import BlockPool
-from raysponse.engine.interface import EngineStats, Runner, Sampled, Span, StatefulCapacity
+from raysponse.engine.interface import EngineStats, Runner, Sampled, Span
 from raysponse.engine.sequence import Sequence
 from raysponse.engine.speculation import AHEAD_GAIN, allot
 
@@ -22,7 +22,7 @@ class Scheduler:
 
     def __init__(self, runner: Runner, max_sequences: int, speculate: bool = True) -> None:
         self._runner, self._capacity = runner, runner.capacity
-        self._state_count = self._capacity.state_count if isinstance(self._capacity, StatefulCapacity) else None
+        self._state_count = self._capacity.state_count or None
         self._max_sequences = min(max_sequences, self._capacity.step_tokens, self._state_count or max_sequences)
         self._speculates = speculate and self._capacity.free_rows > 0
         self.pool = BlockPool(self._capacity.block_count)

@@ -29,6 +29,7 @@ class VllmEngine:
 
     def __init__(self, client: "Client", tokenizer: Tokenizer) -> None:
         self._client, self._tokenizer = client, tokenizer
+        self.context_tokens = client.context_tokens
         self._capacity = Capacity(1, 0, 0, client.context_tokens)  # The blocks and the steps are vLLM's.
         self._guides = ConstraintFactory(tokenizer)
         self._compiler = ThreadPoolExecutor(1, "grammars")
