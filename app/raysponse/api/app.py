@@ -11,13 +11,11 @@ from starlette.requests import ClientDisconnect
 from starlette.status import WS_1011_INTERNAL_ERROR
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raysponse.api import conversations, models, pages
-from raysponse.api.completions import chat, text
-from raysponse.api.responses import routes as responses
+from raysponse.api import pages
+from raysponse.api.routes import router
 from raysponse.api.transport.auth import RequireKey
-from raysponse.api.transport.http import error_reply, json_reply
+from raysponse.api.transport.http import error_reply
 from raysponse.api.transport.request_log import RequestLog
-from raysponse.api.websocket import routes as websocket
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.logs import log_failure
 from raysponse.service.service import Service
@@ -27,19 +25,13 @@ def create_app(service: Service, tenants: Mapping[str, str] | None = None) -> Fa
     app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
     app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
     app.state.service = service
-    for routes in (responses, websocket, conversations, chat, text, models, pages):
-        app.include_router(routes.router)
-    app.add_api_route("/health", health)
+    app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
     if tenants:
         app.add_middleware(RequireKey, tenants)
     app.add_middleware(Errors)
     app.add_middleware(RequestLog)
     return app
-
-
-async def health() -> Response:
-    return json_reply({"status": "ok"})
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

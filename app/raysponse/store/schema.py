@@ -4,16 +4,18 @@ import hashlib
 from typing import Any
 
 from pydantic_core import from_json, to_json
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, TypeDecorator
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, TypeDecorator, text
 
 FORMAT_TABLE = "raysponse_format"  # Alembic's usual one may be another program's.
 LONGEST_KEY = 200
+HAS_KEY = "key_id IS NOT NULL"
 
 
 class Key(TypeDecorator[str]):
     """A name that a client may have chosen. PostgreSQL takes no NUL, and indexes nothing long."""
 
-    impl, cache_ok = Text, True
+    impl = Text
+    cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: object) -> str | None:
         if value is None or (len(value) <= LONGEST_KEY and "\0" not in value):
@@ -24,7 +26,8 @@ class Key(TypeDecorator[str]):
 class Document(TypeDecorator[Any]):
     """JSON as text, which keeps key order, large numbers and NULs in both databases."""
 
-    impl, cache_ok = Text, True
+    impl = Text
+    cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: object) -> str | None:
         return None if value is None else to_json(value).decode()
@@ -45,6 +48,8 @@ responses = Table(
     Column("conversation_id", Key),
     Column("conversation_end", Integer),  # The conversation's items before this position were its history.
     Column("body", Document),  # Less its output. NULL once deleted, while later responses still need its items.
+    Column("app_id", Key),  # Its writer. NULL where that wrote format 1.
+    Index("ix_responses_app", "app_id", "created_at"),
 )
 conversations = Table(
     "conversations",
@@ -57,6 +62,15 @@ conversations = Table(
     Column("next_position", Integer, nullable=False),
     Column("holder", Key),
     Column("held_until", Double, nullable=False),
+    Column("app_id", Key),  # Its creator. NULL where that wrote format 1.
+    Index("ix_conversations_app", "app_id", "updated_at"),
+)
+# The apps, other than its creator, that have added to a conversation.
+conversation_writers = Table(
+    "conversation_writers",
+    metadata,
+    Column("conversation_id", Key, primary_key=True),
+    Column("app_id", Key, primary_key=True),
 )
 items = Table(
     "items",
@@ -67,6 +81,39 @@ items = Table(
     Column("item_id", Key, nullable=False, index=True),
     Column("part", Text, nullable=False),  # history, input or output; in a conversation, input.
     Column("body", Document, nullable=False),
+    Column("key_id", Text),  # The key that its encrypted content names.
+    Index("ix_items_key_id", "key_id", sqlite_where=text(HAS_KEY), postgresql_where=text(HAS_KEY)),
+)
+# One row for each start of an app on a Ray cluster.
+apps = Table(
+    "apps",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("name", Key, nullable=False),
+    Column("installation_id", Key, nullable=False),
+    Column("retention_days", Double),
+    Column("started_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)
+# The keys that apps have encrypted with. A client can't add to these, as it can to the items.
+encryption_keys = Table(
+    "encryption_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("app_name", Key, primary_key=True),  # Empty for a key that was found in a store of format 1.
+)
+# PostgreSQL's recent transactions, to tell whether one was committed before its connection broke.
+commits = Table(
+    "commits",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created_at", BigInteger, nullable=False),
+)
+upgrades = Table(
+    "upgrades",
+    metadata,
+    Column("format", Text, primary_key=True),
+    Column("upgraded_at", BigInteger, nullable=False),
 )
 runs = Table(
     "runs",
