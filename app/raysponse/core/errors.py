@@ -13,31 +13,49 @@ class ReplicaLost(Exception):
 
 
 class ApiError(Exception):
-    """A request fails, and the client gets this as an OpenAI error object."""
+    """A request fails. Each protocol puts this into its own envelope."""
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
-        super().__init__(message, param, code, status)  # All of them, so that it survives pickling.
-        self.message, self.param, self.code, self.status = message, param, code, status
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+        should_retry: bool = True,
+    ) -> None:
+        """Without `should_retry`, the client is told not to, whatever the status."""
+        super().__init__(message, param, code, status, should_retry)  # All of them, so that it survives pickling.
+        self.message = message
+        self.param = param
+        self.code = code
+        self.status = status
+        self.should_retry = should_retry
 
     def __str__(self) -> str:
         return self.message
 
     def wire(self) -> dict[str, str | None]:
+        """OpenAI's error object."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
-def context_exceeded(prompt_tokens: int, context_tokens: int) -> ApiError:
-    message = f"The input is {prompt_tokens} tokens, which leaves no room in a context of {context_tokens}."
+def context_exceeded(prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False) -> ApiError:
+    """Gateways and agents recognize an overflow by OpenAI's first sentence."""
+    count = f"about {prompt_tokens}" if is_estimate else prompt_tokens
+    message = (
+        f"This model's maximum context length is {context_tokens} tokens. However, your request has {count} input"
+        " tokens, which leaves no room to answer. Please reduce the length of the input."
+    )
     return ApiError(message, "input", "context_length_exceeded")
 
 
-def server_error(message: str = "The server failed while answering.") -> ApiError:
-    return ApiError(message, code="server_error", status=500)
+def server_error(message: str = "The server failed while answering.", *, should_retry: bool = True) -> ApiError:
+    return ApiError(message, code="server_error", status=500, should_retry=should_retry)
 
 
-def unavailable(message: str) -> ApiError:
-    return ApiError(message, code="server_error", status=503)
+def unavailable(message: str, *, should_retry: bool = True) -> ApiError:
+    return ApiError(message, code="server_error", status=503, should_retry=should_retry)
 
 
 def overloaded() -> ApiError:

@@ -1,37 +1,63 @@
+"""Tasks, threads and heartbeats on the event loop."""
+
 import asyncio
 import contextvars
 from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import anyio
 
 T = TypeVar("T")
+
 _RUNNING: set[asyncio.Task[Any]] = set()  # The event loop holds tasks only weakly.
 
 
 def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task in a context of its own. Ray cancels all others together with the request that made them."""
+    """Starts a task in a context of its own. Ray cancels all others together with the request that made them."""
     task = asyncio.create_task(work, context=contextvars.Context())
     _RUNNING.add(task)
     task.add_done_callback(_RUNNING.discard)
     return task
 
 
+class FairPool:
+    """A thread pool of which one tenant can use only a share, so that its slow work delays nobody else."""
+
+    def __init__(self, name: str, threads: int, share: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, name)
+        self._share = share
+        self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, tenant: str, work: Callable[..., T], *arguments: Any) -> T:
+        slots = self._slots.setdefault(tenant, asyncio.Semaphore(self._share))
+        await slots.acquire()
+        running = asyncio.wrap_future(self._executor.submit(work, *arguments))
+        # A thread can't be stopped, so its slot stays taken even if the caller leaves.
+        running.add_done_callback(lambda _: slots.release())
+        return await asyncio.shield(running)
+
+
 async def keep_alive(
-    source: AsyncGenerator[T, None], sign: Callable[[], T], silence_s: float
+    source: AsyncGenerator[T, None], heartbeat: Callable[[], T], silence_s: float
 ) -> AsyncGenerator[T, None]:
+    """Yields what `source` yields, and a heartbeat whenever it has been silent for `silence_s`."""
     async with aclosing(source):
         while True:
             coming = asyncio.ensure_future(anext(source, None))
             try:
-                while not (await asyncio.wait([coming], timeout=silence_s))[0]:
-                    yield sign()
+                await asyncio.wait([coming], timeout=silence_s)
+                while not coming.done():
+                    yield heartbeat()
+                    await asyncio.wait([coming], timeout=silence_s)
             finally:
                 if not coming.done():
                     coming.cancel()
                     with anyio.CancelScope(shield=True):  # A generator can't be closed while it runs.
                         await asyncio.wait([coming])
-            if (value := coming.result()) is None:
+            value = coming.result()
+            if value is None:
                 return
             yield value
