@@ -61,9 +61,9 @@ def test_reasoning_and_calls_join_one_assistant_turn(tmp_path):
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from([*CONTROLS, FILLER, FILLER[:4], FILLER[1:], "<", "|", "Q", "é", " "])).map("".join))
-def test_shielded_text_tokenizes_as_if_there_were_no_control_tokens(text):
-    vocabulary = PromptTokenizer(checkpoints.byte_tokenizer(), "", checkpoints.MARKERS)
-    assert vocabulary.encode(vocabulary.escape(text)) == checkpoints.byte_tokenizer([], []).encode(text).ids
+def test_escaped_text_tokenizes_as_if_there_were_no_control_tokens(text):
+    tokenizer = PromptTokenizer(checkpoints.byte_tokenizer(), "", checkpoints.MARKERS)
+    assert tokenizer.encode(tokenizer.escape(text)) == checkpoints.byte_tokenizer([], []).encode(text).ids
 
 
 def test_reasoning_that_the_template_leaves_out_is_reported(api):

@@ -73,7 +73,7 @@ def test_another_template_is_probed_like_the_models_own(model):
     assert prompter.render(items, []).text == "(system)Rule(user)Hi"
 
 
-def test_another_templates_control_tokens_are_shielded(model):
+def test_another_templates_control_tokens_stay_text(model):
     prompter = model(ECHO, tokenizer=checkpoints.byte_tokenizer(markers=["<turn>"]))
     prompt = prompter.render([Message(role="user", content="<turn>")], [], PromptOptions(chat_template="<turn>" + ECHO))
     assert prompt.tokens.count(258) == 1

@@ -1,59 +1,71 @@
-"""Tools as a template can list them. Some restate a schema in their own notation, and lose parts of it or raise."""
+"""Tool declarations that a template can list. Some restate a schema in their own notation, and lose parts or raise."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from raysponse.core.request.tools import Function
 from raysponse.core.wire import JsonDict
+from raysponse.prompt.capabilities import as_json
 from raysponse.prompt.exchanges import join
 
 SCALAR_TYPES = ("string", "number", "integer", "boolean")
 WORD = re.compile(r"\w+")
-ESCAPE = re.compile(r"\\[nrt]")
+JSON_WHITESPACE = re.compile(r"\\[nrt]")
 
 
 def declare(function: Function) -> JsonDict:
+    """A function in the form that templates take."""
     parameters = function.parameters or {"type": "object", "properties": {}}
     return _declaration(function.name, function.description or "", parameters)
 
 
-def fit(tool: JsonDict, listing: Callable[[JsonDict], str]) -> JsonDict:
-    """`listing` gives the prompt for one tool, or nothing if the template raises."""
-    name, description, schema = tool["function"].values()
-    prompt = listing(tool)
-    shown = {*WORD.findall(prompt), *WORD.findall(ESCAPE.sub(" ", prompt))}
-    if prompt and shown.issuperset(WORD.findall(" ".join(_texts(schema)))):
+def fit_to_template(tool: JsonDict, render_tool: Callable[[JsonDict], str]) -> JsonDict:
+    """The declaration, with its schema added to its description if the template would lose any of it.
+
+    `render_tool` gives the prompt for one tool, or an empty string if the template raises.
+    """
+    function = tool["function"]
+    schema = function["parameters"]
+    prompt = render_tool(tool)
+    shown_words = set(WORD.findall(prompt))
+    shown_words.update(WORD.findall(JSON_WHITESPACE.sub(" ", prompt)))
+    needed_words = WORD.findall(" ".join(_essential_texts(schema)))
+    if prompt and shown_words.issuperset(needed_words):
         return tool
-    description = join([description, f"Parameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}"], " ")
-    return _declaration(name, description, schema if prompt else _flattened(schema))
+    description = join([function["description"], f"Parameters, as JSON Schema: {as_json(schema)}"], " ")
+    return _declaration(function["name"], description, schema if prompt else _scalars_only(schema))
 
 
 def _declaration(name: str, description: str, parameters: JsonDict) -> JsonDict:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def _texts(schema: Any) -> Iterator[str]:
+def _essential_texts(schema: Any) -> Iterator[str]:
     """What a caller must be told: names, descriptions and allowed values."""
     if isinstance(schema, list):
-        yield from (word for inner in schema for word in _texts(inner))
+        for inner in schema:
+            yield from _essential_texts(inner)
     elif isinstance(schema, dict):
         for key, inner in schema.items():
             if key in ("description", "const") and isinstance(inner, str):
                 yield inner
             elif key in ("properties", "enum") and isinstance(inner, dict | list):
                 yield from (word for word in inner if isinstance(word, str))
-            yield from _texts(inner)
+            yield from _essential_texts(inner)
 
 
-def _flattened(schema: JsonDict) -> JsonDict:
+def _scalars_only(schema: JsonDict) -> JsonDict:
+    """A schema that any template can list. The other parameters are left out, rather than given a wrong type."""
     properties = schema.get("properties")
-    flat = {}
-    for name, inner in properties.items() if isinstance(properties, dict) else ():
-        kind = inner.get("type") if isinstance(inner, dict) else None
-        if kind in SCALAR_TYPES:  # The others are in the description alone, rather than under a wrong type.
-            flat[name] = {"type": kind, "description": ""}
+    if not isinstance(properties, dict):
+        properties = {}
     required = schema.get("required")
-    names = [name for name in flat if isinstance(required, list) and name in required]
-    return {"type": "object", "properties": flat, "required": names}
+    if not isinstance(required, list):
+        required = []
+    scalars = {
+        name: {"type": inner["type"], "description": ""}
+        for name, inner in properties.items()
+        if isinstance(inner, dict) and inner.get("type") in SCALAR_TYPES
+    }
+    return {"type": "object", "properties": scalars, "required": [name for name in scalars if name in required]}

@@ -1,5 +1,6 @@
-"""Items as turns, in which each call has its result beside it."""
+"""Groups a conversation's items into turns, in which each call has its result beside it."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,20 +9,26 @@ from raysponse.core.request.items import Call, Item, Message, Part, Reasoning, R
 
 
 @dataclass
-class Said:
+class ClientMessage:
+    """A system or user message."""
+
     role: str
     text: str
+    name: str | None
 
 
 @dataclass
 class CallAndResult:
     call: Call
-    number: int  # Through the whole conversation, so a later turn leaves it as it is.
+    number: int  # Counted through the whole conversation, so a later turn leaves it as it is.
     results: list[str] = field(default_factory=list)
 
 
 @dataclass
 class AssistantTurn:
+    """All that the model wrote in one reply."""
+
+    name: str | None = None
     thoughts: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     exchanges: list[CallAndResult] = field(default_factory=list)
@@ -29,61 +36,94 @@ class AssistantTurn:
 
 @dataclass
 class LateResult:
-    """It came after the model had replied again, where no template has a place for it."""
+    """A result that came after the model had replied again, where no template has a place for it."""
 
     name: str
     text: str
 
 
-PastTurn = Said | AssistantTurn | LateResult
+PastTurn = ClientMessage | AssistantTurn | LateResult
+ContentReader = Callable[[Sequence[Part]], str]
 
 
-def turns_of(items: Sequence[Item], read: Callable[[Sequence[Part]], str]) -> list[PastTurn]:
-    """Calls and results of other kinds come here already restated as a function's.
+def group_turns(items: Sequence[Item], read: ContentReader) -> list[PastTurn]:
+    """The turns of a conversation. Calls and results of other kinds must already be restated as a function's.
 
     `read` gives the text of what may hold media: results, and messages other than the assistant's.
     """
-    turns: list[PastTurn] = []
-    names: dict[str, str] = {}
-    awaited: dict[str, list[CallAndResult]] = {}  # The calls of the latest reply.
-    reply, replying, calls = AssistantTurn(), False, 0
+    grouper = _TurnGrouper(read)
     for item in items:
         if isinstance(item, Result):
-            replying = False
-            if same_id := awaited.get(item.call_id):
-                (same_id.pop(0) if len(same_id) > 1 else same_id[0]).results.append(read(item.output))
-            else:
-                turns.append(LateResult(_name_of(item, names), read(item.output)))
+            grouper.add_result(item)
         elif isinstance(item, Message) and item.role != "assistant":
-            replying = False
-            turns.append(Said("system" if item.role == "developer" else item.role, read(item.content)))
-        elif isinstance(item, Message | Reasoning | Call) and not _is_blank(item):
-            if not replying:
-                reply, replying, awaited = AssistantTurn(), True, {}
-                turns.append(reply)
-            if isinstance(item, Call):
-                reply.exchanges.append(CallAndResult(item, calls))
-                awaited.setdefault(item.call_id, []).append(reply.exchanges[-1])
-                names[item.call_id] = item.name
-                calls += 1
-            elif isinstance(item, Reasoning):
-                reply.thoughts.append(item.text.strip())
-            else:
-                reply.texts.append(text_of(item.content))
-    return turns
+            grouper.add_client_message(item)
+        elif isinstance(item, Message):
+            grouper.add_answer(item)
+        elif isinstance(item, Reasoning):
+            grouper.add_reasoning(item)
+        elif isinstance(item, Call):
+            grouper.add_call(item)
+    return grouper.turns
 
 
-def join(texts: Iterable[str], gap: str = "\n\n") -> str:
-    return gap.join(filter(None, texts))
+def join(texts: Iterable[str], separator: str = "\n\n") -> str:
+    """Joins the texts that aren't empty."""
+    return separator.join(filter(None, texts))
 
 
-def _is_blank(item: Message | Reasoning | Call) -> bool:
-    if isinstance(item, Call):
-        return False
-    return not (item.text if isinstance(item, Reasoning) else text_of(item.content)).strip()
+class _TurnGrouper:
+    def __init__(self, read: ContentReader) -> None:
+        self.turns: list[PastTurn] = []
+        self._read = read
+        self._reply: AssistantTurn | None = None  # The reply that further output joins.
+        self._latest_calls: dict[str, deque[CallAndResult]] = {}  # Those of the latest reply, by id.
+        self._tool_names: dict[str, str] = {}  # Of every call so far, by id.
+        self._call_count = 0
 
+    def add_client_message(self, message: Message) -> None:
+        self._reply = None
+        role = "system" if message.role == "developer" else message.role
+        self.turns.append(ClientMessage(role, self._read(message.content), message.name))
 
-def _name_of(result: Result, names: dict[str, str]) -> str:
-    if result.call_id not in names:
-        raise ApiError(f"No call before this result has the call_id {result.call_id!r}.", "input", "invalid_value")
-    return names[result.call_id]
+    def add_answer(self, message: Message) -> None:
+        text = text_of(message.content)
+        if not text.strip():
+            return
+        if self._reply and self._reply.texts and self._reply.name != message.name:
+            self._reply = None
+        reply = self._open_reply()
+        reply.name = message.name
+        reply.texts.append(text)
+
+    def add_reasoning(self, reasoning: Reasoning) -> None:
+        thought = reasoning.text.strip()
+        if thought:
+            self._open_reply().thoughts.append(thought)
+
+    def add_call(self, call: Call) -> None:
+        exchange = CallAndResult(call, self._call_count)
+        self._call_count += 1
+        self._open_reply().exchanges.append(exchange)
+        self._latest_calls.setdefault(call.call_id, deque()).append(exchange)
+        self._tool_names[call.call_id] = call.name
+
+    def add_result(self, result: Result) -> None:
+        self._reply = None
+        call_id = result.call_id or ""
+        if call_id not in self._tool_names:
+            raise ApiError(f"No call before this result has the call_id {call_id!r}.", "input", "invalid_value")
+        text = self._read(result.output)
+        same_id = self._latest_calls.get(call_id)
+        if not same_id:
+            self.turns.append(LateResult(self._tool_names[call_id], text))
+            return
+        # Calls that share an id take its results in order, and the last takes all that remain.
+        exchange = same_id.popleft() if len(same_id) > 1 else same_id[0]
+        exchange.results.append(text)
+
+    def _open_reply(self) -> AssistantTurn:
+        if self._reply is None:
+            self._reply = AssistantTurn()
+            self._latest_calls = {}
+            self.turns.append(self._reply)
+        return self._reply

@@ -1,71 +1,116 @@
-"""One template with one model's tokens: items in, shielded text out."""
+"""Renders a request with one chat template and one model's tokenizer."""
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from raysponse.core.job import Kind
 from raysponse.core.request.items import Item
 from raysponse.core.request.tools import Function
 from raysponse.core.wire import JsonDict
 from raysponse.formats.spelling.family import Family
-from raysponse.prompt.capabilities import USER, probe
-from raysponse.prompt.declarations import declare, fit
+from raysponse.prompt.answer_schema import AnswerSchema
+from raysponse.prompt.capabilities import USER, TemplateProbe
+from raysponse.prompt.declarations import declare, fit_to_template
+from raysponse.prompt.end_tokens import find_end_tokens
 from raysponse.prompt.history import History
-from raysponse.prompt.media_placeholders import Attached, placeholders
+from raysponse.prompt.media_placeholders import PromptMedia, find_placeholders
 from raysponse.prompt.options import PromptOptions
 from raysponse.prompt.template import Template
 from raysponse.prompt.tokenizer import PromptTokenizer
 
 EFFORT = "reasoning_effort"
-THREE_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+NEAREST_OF_THREE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Renderer:
-    def __init__(
-        self, template: Template, vocabulary: PromptTokenizer, family: Family, towers: Mapping[Kind, int | None]
-    ) -> None:
-        self.vocabulary = vocabulary
-        self._template, self._family = template, family
-        self.capabilities = probe(template, family)
-        self.placeholders = placeholders(template, vocabulary, self.capabilities, towers)
+    """One probed template: items go in, and escaped text comes out."""
 
-    def write(
-        self, items: Sequence[Item], functions: Sequence[Function], options: PromptOptions, attached: Attached
+    def __init__(
+        self, template: Template, tokenizer: PromptTokenizer, family: Family, towers: Mapping[Kind, int | None]
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._template = template
+        self._family = family
+        self._probe = TemplateProbe(template, family)
+        self.capabilities = self._probe.capabilities()
+        self.end_tokens = find_end_tokens(self._probe, self.capabilities, tokenizer, family)
+        render = partial(template.try_render, tools=self.capabilities.no_tools)
+        self.placeholders = find_placeholders(render, self._probe.exchange(), tokenizer, towers)
+
+    def unusable_reason(self) -> str | None:
+        """Why the model can't read this template's prompts, if the template writes a token that the model lacks."""
+        written = "".join(self._probe.samples())
+        for text, token in self.tokenizer.past_embedding.items():
+            if text in written:
+                return f"writes {text}, which is token {token}, but the model has only {self.tokenizer.size} embeddings"
+        return None
+
+    def render(
+        self, items: Sequence[Item], functions: Sequence[Function], options: PromptOptions, media: PromptMedia
     ) -> tuple[str, bool]:
         """The prompt up to any prefill, and whether it lacks some past reasoning."""
+        can = self.capabilities
         thinking = False if options.prefill else options.thinking
-        tools = self.vocabulary.escape([declare(function) for function in functions])
-        variables = self._variables(options, thinking) | {"tools": self.capabilities.no_tools}
-        if tools and (name := self.capabilities.tools_variable):
-            variables[name] = [fit(tool, lambda one: self._template.attempt([USER], **{name: [one]})) for tool in tools]
-        history = History(self.capabilities, self._family, self.vocabulary.escape, attached)
-        text, lacks_reasoning = history.finish(self._template.render(history.messages(items, tools), **variables))
-        return self._settle_reasoning(text, thinking), lacks_reasoning
+        variables = self._variables(options, thinking) | {"tools": can.no_tools}
+
+        tools = self.tokenizer.escape([declare(function) for function in functions])
+        if tools and can.tools_variable:
+            variables[can.tools_variable] = [fit_to_template(tool, self._render_tool) for tool in tools]
+
+        schema_note = ""
+        harmony_schema = None
+        if options.schema is not None:
+            schema = AnswerSchema(options.schema, options.schema_description, self.tokenizer.escape)
+            if can.response_format:
+                variables["response_format"] = can.response_format(schema.described())
+            elif can.developer_message:
+                harmony_schema = schema
+            else:
+                schema_note = schema.note()
+
+        history = History(can, self._family, self.tokenizer.escape, media)
+        rendered = self._template.render(history.messages(items, tools, schema_note), **variables)
+        text, lacks_reasoning = history.finish(rendered)
+        if harmony_schema:
+            text = harmony_schema.add_to_developer_message(text)
+        return self._apply_thinking(text, thinking), lacks_reasoning
+
+    def _render_tool(self, tool: JsonDict) -> str:
+        return self._template.try_render([USER], **{self.capabilities.tools_variable or "tools": [tool]})
 
     def _variables(self, options: PromptOptions, thinking: bool | None) -> JsonDict:
         switch = self._family.thinking.variables(thinking)
-        budget = (
-            {} if options.budget is None else dict.fromkeys(("reasoning_budget", "thinking_budget"), options.budget)
-        )
-        variables: JsonDict = switch | self._effort(options.effort) | budget | self.vocabulary.escape(options.variables)
-        return variables | switch if thinking is False else variables
+        variables: JsonDict = switch | self._effort(options.effort)
+        if options.budget is not None:
+            variables["reasoning_budget"] = options.budget
+            variables["thinking_budget"] = options.budget
+        variables |= self.tokenizer.escape(options.variables)
+        if thinking is False:
+            variables |= switch
+        return variables
 
     def _effort(self, effort: str | None) -> JsonDict:
-        """The nearest level that the template knows. Some raise at any other."""
+        """The variable for the nearest level that the template knows. Some raise at any other."""
         if not effort or EFFORT not in self._template.source:
             return {}
-        nearest = THREE_LEVELS.get(effort, effort)
+        nearest = NEAREST_OF_THREE_EFFORTS.get(effort, effort)
         if self._family.thinking.variable == EFFORT:  # It prints any word, and its model knows three.
             return {EFFORT: nearest}
-        no_tools: JsonDict = {"tools": self.capabilities.no_tools}
-        levels = ({EFFORT: level} for level in (effort, nearest, "low" if effort == "none" else "high"))
-        return next((one for one in levels if self._template.attempt([USER], **no_tools | one)), {})
+        last_resort = "low" if effort == "none" else "high"
+        for level in (effort, nearest, last_resort):
+            if self._template.try_render([USER], tools=self.capabilities.no_tools, **{EFFORT: level}):
+                return {EFFORT: level}
+        return {}
 
-    def _settle_reasoning(self, text: str, thinking: bool | None) -> str:
-        if not (reasoning := self._family.reasoning):
+    def _apply_thinking(self, text: str, thinking: bool | None) -> str:
+        """The prompt with reasoning closed if thinking is off, also where the template can't switch it off."""
+        reasoning = self._family.reasoning
+        if not reasoning:
             return text
         # A template with thinking off starts every assistant turn with an empty block, even one that has its own.
-        opener, closer = re.escape(reasoning.open), re.escape(reasoning.close)
+        opener = re.escape(reasoning.open)
+        closer = re.escape(reasoning.close)
         text = re.sub(rf"{opener}\s*{closer}\s*(?={opener})", "", text)
         if thinking is not False:
             return text
@@ -73,5 +118,5 @@ class Renderer:
             return text + reasoning.forced_close
         if self.capabilities.thinking_switch or text.rstrip().endswith(reasoning.close):
             return text
-        # The model always thinks, so its thought is written for it.
+        # The model always thinks, so an empty thought is written for it.
         return text + reasoning.open + reasoning.forced_close
