@@ -19,13 +19,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.model.forward import Forward
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.fusion import count_kinds
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.sampling.sampler import sample
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.job import Job, Sampling
+from raysponse.core.job import Chunk, Job, Sampling
 from raysponse.engine.interface import Capacity, Runner, Span
 
 if not find_spec("llguidance"):
@@ -64,7 +64,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     arguments = parser.parse_args()
-    device, sizes = torch.device(arguments.device), dict(zip(SIZES, SHAPES[arguments.shape], strict=True))
+    device = torch.device(arguments.device)
+    sizes = dict(zip(SIZES, SHAPES[arguments.shape], strict=True))
     print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, torch {torch.__version__}")
 
     torch.manual_seed(0)
@@ -84,14 +85,17 @@ def random_model(model_type: str, device: torch.device, settings: dict[str, obje
 
 def check_logits(model: PreTrainedModel) -> None:
     """Our rounding error may be twice that of transformers in bfloat16, both measured against float32."""
-    exact, forward = copy.deepcopy(model).float(), paged_forward(model, EngineOptions(cache_gib=0.25))
-    ours, theirs = [], []
+    exact = copy.deepcopy(model).float()
+    forward = paged_forward(model, EngineOptions(cache_gib=0.25), kernels_for(model.device))
+    ours = []
+    theirs = []
     for tokens, logits in mixed_batches(forward, model.config.vocab_size):
         ids = torch.tensor([tokens], device=model.device)
         truth, own = (each(ids, logits_to_keep=1).logits[0, 0].float() for each in (exact, model))
         ours.append((logits - truth).norm() / truth.norm())
         theirs.append((own - truth).norm() / truth.norm())
-    our_error, their_error = torch.stack(ours).max().item(), torch.stack(theirs).max().item()
+    our_error = torch.stack(ours).max().item()
+    their_error = torch.stack(theirs).max().item()
     verdict(f"logits, {our_error:.2%} from float32 (transformers {their_error:.2%})", our_error <= 2 * their_error)
 
 
@@ -122,16 +126,14 @@ def verdict(check: str, has_passed: bool) -> None:
 
 
 def compare_speed(model: PreTrainedModel, scale: int) -> None:
-    one, many, prefill = (
-        Workload(1, 8 * scale, 16 * scale),
-        Workload(64, 8 * scale, 16 * scale),
-        Workload(2, 256 * scale, 1),
-    )
+    one = Workload(1, 8 * scale, 16 * scale)
+    many = Workload(64, 8 * scale, 16 * scale)
+    prefill = Workload(2, 256 * scale, 1)
     # These go first, since our cache takes the memory that is left.
     bandwidth = memory_bandwidth(model.device, size_bytes=scale**2 << 23)
     theirs = {each: seconds(partial(generate, model, each)) for each in (one, many, prefill)}
-    forward = paged_forward(model, EngineOptions())
-    print(f"fused: {count_kinds(forward.swaps) or 'nothing'}")
+    forward = paged_forward(model, EngineOptions(), kernels_for(model.device))
+    print(f"fused: {forward.fused_layers or 'nothing'}")
     print(f"graphs: {forward.graphs.sizes if forward.graphs else 'none'}")
     runner = ModelRunner(forward, torch.get_num_threads())
     ours = asyncio.run(engine_seconds(runner, model.config.vocab_size, list(theirs)))
@@ -152,7 +154,8 @@ def memory_bandwidth(device: torch.device, size_bytes: int) -> float:
     source, target = torch.ones(2, size_bytes // 4, device=device)
 
     def repeat(work: Callable[[], torch.Tensor]) -> None:
-        [work() for _ in range(20)][-1].flatten()[0].item()  # Reading the last result waits for them all.
+        results = [work() for _ in range(20)]
+        results[-1].flatten()[0].item()  # Reading the last result waits for them all.
 
     read, copied = (seconds(partial(repeat, work)) for work in (source.sum, partial(target.copy_, source)))
     return 20 * size_bytes / min(read, copied / 2)
@@ -179,14 +182,19 @@ async def engine_seconds(runner: Runner, vocabulary_size: int, workloads: list[W
     engine = Engine(runner, tokenizer, EngineOptions().max_sequences, speculate=False)
 
     async def stream(job: Job) -> None:
-        if (count := sum([len(chunk.pieces) async for chunk in engine.generate(job)])) != job.max_tokens:
+        count = 0
+        async for message in engine.generate(job):
+            if isinstance(message, Chunk):
+                count += len(message.pieces)
+        if count != job.max_tokens:
             raise SystemExit(f"A stream ended after {count} of {job.max_tokens} tokens: choose a smaller --shape.")
 
     times = {}
     try:
         for workload in workloads:
             for _ in "warm-up", "timed":
-                prompts, began = workload.prompts(vocabulary_size), time.perf_counter()
+                prompts = workload.prompts(vocabulary_size)
+                began = time.perf_counter()
                 jobs = [Job(prompt, workload.output, SAMPLING, seed) for seed, prompt in enumerate(prompts)]
                 await asyncio.gather(*map(stream, jobs))
                 times[workload] = time.perf_counter() - began

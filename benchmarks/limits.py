@@ -13,10 +13,11 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from step import DEFAULT_MODEL, find_folder
-from transformers import AutoConfig, PretrainedConfig
+from step import DEFAULT_MODEL
+from transformers import AutoConfig, PreTrainedConfig
 
 from raysponse.backend.cpu.support import head_size
+from raysponse.core.model_source import ModelSource
 
 MEMORY_BYTES = 1 << 30
 ROUNDS = 5_000_000
@@ -24,7 +25,8 @@ ROUNDS = 5_000_000
 
 def compile_loops() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), f"{folder}/limits.so"
+        source = Path(__file__).with_suffix(".c")
+        library = f"{folder}/limits.so"
         subprocess.run(["cc", "-O2", "-march=native", "-shared", "-fPIC", source, "-o", library], check=True)
         return ctypes.CDLL(library)
 
@@ -56,7 +58,8 @@ def measure_bandwidth(loops: ctypes.CDLL, threads: int) -> float:
 
 def measure_arithmetic(loops: ctypes.CDLL, name: str, threads: int) -> float:
     loop = loops[name]
-    loop.argtypes, loop.restype = [ctypes.c_size_t], ctypes.c_double
+    loop.argtypes = [ctypes.c_size_t]
+    loop.restype = ctypes.c_double
     return best_rate(lambda _: loop(ROUNDS), threads)
 
 
@@ -64,16 +67,18 @@ def measure_arithmetic(loops: ctypes.CDLL, name: str, threads: int) -> float:
 class Limit:
     """A step takes as long as its reads or its multiply-adds, whichever is longer."""
 
-    config: PretrainedConfig
+    config: PreTrainedConfig
     bandwidth: float
     arithmetic: float
     weight_bytes: int
 
     def step(self, sequences: int, new: int, cached: int) -> float:
         config = self.config
-        width, layers = config.hidden_size, config.num_hidden_layers
+        width = config.hidden_size
+        layers = config.num_hidden_layers
         queries, keys = (head_size(config) * n for n in (config.num_attention_heads, config.num_key_value_heads))
-        body, head = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size), width * config.vocab_size
+        body = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+        head = width * config.vocab_size
         reads = (body + head) * self.weight_bytes + sequences * cached * layers * 2 * keys * 2
         products = sequences * (head + new * (body + layers * 2 * queries * (cached + new / 2)))
         return float(max(reads / self.bandwidth, products / self.arithmetic))
@@ -98,7 +103,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     args = parser.parse_args()
 
-    config, loops = AutoConfig.from_pretrained(find_folder(args.model)), compile_loops()
+    config = AutoConfig.from_pretrained(ModelSource.fetch(args.model, weights=False).folder)
+    loops = compile_loops()
     bandwidth = measure_bandwidth(loops, args.threads)
     print(f"{args.threads} threads read {bandwidth / 1e9:.1f} GB/s. Limits for {args.model}:")
     for name in ("float32", "bfloat16", "int16", "int8"):

@@ -8,12 +8,13 @@ from pydoc_data.topics import topics
 
 import psutil
 import torch
-from step import DEFAULT_MODEL, find_folder
+from step import DEFAULT_MODEL
 from transformers import AutoConfig, AutoTokenizer
 
 from raysponse.backend.cpu.forward import FusedForward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 PASSAGE_TOKENS = 512
@@ -27,13 +28,14 @@ def predict(forward: FusedForward, tokens: list[int]) -> Iterator[torch.Tensor]:
     """Log probabilities after every token, a passage at a time."""
     for start in range(0, len(tokens), PASSAGE_TOKENS):
         passage = tokens[start : start + PASSAGE_TOKENS]
-        span = Span(0, Job(passage, 1), passage, 0, len(passage), range(len(passage)), guessed=len(passage) - 1)
+        span = Span(0, Job(passage, 1), passage, 0, len(passage), range(len(passage)), scored=len(passage) - 1)
         yield forward.logits([span]).log_softmax(-1)
 
 
 def compare(reference: FusedForward, candidate: FusedForward, tokens: list[int]) -> tuple[float, float]:
     """The mean KL divergence in nats, and the share of positions with the same likeliest token."""
-    divergence = agreement = 0.0
+    divergence = 0.0
+    agreement = 0.0
     for expected, actual in zip(predict(reference, tokens), predict(candidate, tokens), strict=True):
         divergence += (expected.exp() * (expected - actual)).sum().item()
         agreement += (expected.argmax(-1) == actual.argmax(-1)).sum().item()
@@ -47,11 +49,13 @@ def main() -> None:
     parser.add_argument("--default", action="store_true", help="judge the default weights instead of int8")
     args = parser.parse_args()
 
-    folder, threads = find_folder(args.model), psutil.cpu_count(logical=False)
-    config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    source = ModelSource.fetch(args.model, weights=True)
+    threads = psutil.cpu_count(logical=False)
+    config = AutoConfig.from_pretrained(source.folder)
+    tokenizer = AutoTokenizer.from_pretrained(source.folder)
     torch.set_num_threads(1)
-    reference = FusedForward(folder, config, EngineOptions(threads=threads, dtype="bfloat16"))
-    candidate = FusedForward(folder, config, EngineOptions(threads=threads, quantize=None if args.default else "int8"))
+    reference = FusedForward(source, config, EngineOptions(threads=threads, dtype="bfloat16"))
+    candidate = FusedForward(source, config, EngineOptions(threads=threads, quantize=None if args.default else "int8"))
     print(f"{candidate.description} against {reference.description}")
     for name, text in TEXTS.items():
         tokens = tokenizer.encode(text, truncation=True, max_length=args.tokens)

@@ -4,29 +4,27 @@ import argparse
 import random
 import statistics
 import time
-from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
-from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
+from raysponse.backend.cpu.forward import FusedForward
+from raysponse.backend.cpu.support import unsupported_reason
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CASES = ["1x1@128", "1x6@128", "4x1@1800", "16x1@256", "1x150@1650", "1x510@0", "1x2000@0"]
 
 
-def find_folder(model: str) -> Path:
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
-
-
 def plan_steps(forward: FusedForward, vocabulary: int, sequences: int, new: int, cached: int) -> list[list[Span]]:
     """Each sequence has blocks of its own, and a long prompt takes several steps."""
-    capacity, total = forward.capacity, cached + new
-    blocks, chunk = -(-total // capacity.block_size), capacity.step_tokens // sequences
+    capacity = forward.capacity
+    total = cached + new
+    blocks = -(-total // capacity.block_size)
+    chunk = capacity.step_tokens // sequences
     prompts = [random.Random(key).choices(range(vocabulary), k=total) for key in range(sequences)]
     return [
         [
@@ -63,13 +61,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="to spend on each case")
     args = parser.parse_args()
 
-    folder = find_folder(args.model)
-    config = AutoConfig.from_pretrained(folder)
+    source = ModelSource.fetch(args.model, weights=True)
+    config = AutoConfig.from_pretrained(source.folder)
     options = EngineOptions(threads=args.threads, quantize=args.quantize, dtype=args.dtype)
-    if reason := unsupported_reason(config, options):
+    reason = unsupported_reason(config, options)
+    if reason:
         raise SystemExit(f"The fused path can't run this model: {reason}.")
     start = time.perf_counter()
-    forward = FusedForward(folder, config, options)
+    forward = FusedForward(source, config, options)
     print(f"{forward.description}, {args.threads} threads, loaded in {time.perf_counter() - start:.1f} s")
     for case in args.cases:
         sequences, new, cached = map(int, case.replace("@", "x").split("x"))

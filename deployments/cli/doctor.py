@@ -1,4 +1,4 @@
-"""`raysponse doctor`: what serving a model would do, found with no server and no weights."""
+"""`raysponse doctor`: what serving a model would do, found without a server, and without loading any weights."""
 
 import json
 from collections.abc import Iterator
@@ -24,23 +24,36 @@ Findings = Iterator[tuple[str, str]]
 
 
 def examine(document: JsonDict, console: Console) -> bool:
-    """Whether every model fits this machine."""
-    fits = True
+    """Prints a report on each model, and returns whether all fit this machine.
+
+    What would stop the start is raised as the StartupError that the start would give.
+    """
+    all_fit = True
     transformers.logging.set_verbosity_error()  # Building a model warns of kernels that only running it would need.
     for app in checked_apps(document):
         for config in app.models:
-            checkpoint = ModelSource.fetch(config.model, config.revision, weights=False)
-            model, (engine, has_room) = served_model(config, app, checkpoint), _engine(config, checkpoint)
+            source = ModelSource.fetch(config.model, config.revision, weights=False)
+            _check_files(source)
+            engine_findings, fits = _engine(config, source)
+            model = served_model(config, app, source)
             table = Table("", "", title=config.served_name, title_justify="left", box=None, show_header=False)
-            for topic, finding in (*_format(config, model), *_defaults(model), *engine):
+            for topic, finding in (*_format(config, model), *_defaults(model), *engine_findings):
                 table.add_row(topic, finding)
             console.print(table, "")
-            fits &= has_room
-    return fits
+            all_fit &= fits
+    return all_fit
+
+
+def _check_files(source: ModelSource) -> None:
+    """Opens the tokenizer and the weights' headers, which any engine needs whole."""
+    source.load_tokenizer()
+    if source.has_weights:
+        _ = source.tensors
 
 
 def _format(config: ModelConfig, model: ServedModel) -> Findings:
-    prompter, family = model.prompter, model.format.family
+    prompter = model.prompter
+    family = model.format.family
     yield "Family", f"{family.name}, since {evidence(family, prompter.template)}"
     parsers = (
         ("Reasoning", config.reasoning_parser, family.reasoning, REASONING_PARSERS),
@@ -50,26 +63,33 @@ def _format(config: ModelConfig, model: ServedModel) -> Findings:
         likeliest = (family.name, "hermes", *known)  # Most syntaxes have several names.
         name = named or next((name for name in likeliest if syntax and known.get(name) == syntax), None)
         markers = " ".join(marker.strip() for marker in syntax.markers) if syntax else ""
-        source = "named in the config" if named else "the family's"
-        yield topic, f"{name or family.name} ({source}) {markers}" if syntax or named else "none"
+        origin = "named in the config" if named else "the family's"
+        yield topic, f"{name or family.name} ({origin}) {markers}" if syntax or named else "none"
     yield "Template lacks", "\n".join(remedies(prompter.capabilities, family)) or "nothing"
 
 
 def _defaults(model: ServedModel) -> Findings:
     resolved = model.defaults.resolve(Settings())
-    given = {name: one for name, one in resolved.explained().items() if one["source"] != "fallback"}
-    lines = [f"{name}: {json.dumps(one['value'])[:80]} ({one['source']})" for name, one in given.items()]
-    yield "Defaults", "\n".join([*lines, f"{'all others' if lines else 'all'}: the fallbacks in docs/settings.md"])
+    lines = [
+        f"{name}: {json.dumps(setting['value'])[:80]} ({setting['source']})"
+        for name, setting in resolved.explained().items()
+        if setting["source"] != "fallback"
+    ]
+    lines.append(f"{'all others' if lines else 'all'}: the fallbacks in docs/settings.md")
+    yield "Defaults", "\n".join(lines)
     yield "Profile", resolved.profile or "none"
     yield "Context", f"{model.context_tokens} tokens"
 
 
-def _engine(config: ModelConfig, checkpoint: ModelSource) -> tuple[list[tuple[str, str]], bool]:
+def _engine(config: ModelConfig, source: ModelSource) -> tuple[list[tuple[str, str]], bool]:
+    """The findings on a model's engine, and whether it fits in memory."""
     check_vllm(config)
     if config.engine == "vllm":
         return [("Engine", "vLLM, which plans its own memory")], True
-    found, replicas = forecast(checkpoint.folder, config.engine_options), max(1, config.warm_replicas)
+    found = forecast(source, config.engine_options)
+    replicas = max(1, config.warm_replicas)
     needed = found.weight_bytes if found.is_gpu else RAY_BYTES + replicas * (found.weight_bytes + REPLICA_BYTES)
     fits = needed <= found.free_bytes
-    memory = f"needs {needed / GIB:.1f} GiB before its cache, and {found.free_bytes / GIB:.1f} GiB is free"
-    return [("Engine", found.path), ("Memory", f"{'fits' if fits else 'DOES NOT FIT'}: it {memory}")], fits
+    verdict = "fits" if fits else "DOES NOT FIT"
+    memory = f"it needs {needed / GIB:.1f} GiB before its cache, and {found.free_bytes / GIB:.1f} GiB is free"
+    return [("Engine", found.path), ("Memory", f"{verdict}: {memory}")], fits

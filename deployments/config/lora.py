@@ -1,6 +1,5 @@
 """A LoRA adapter's files, as PEFT saves them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +7,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, refuse_lfs_pointer
 
-FILES = DESCRIPTION, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,25 @@ class Adapter:
     @classmethod
     def fetch(cls, source: str) -> "Adapter":
         folder = Path(source).expanduser()
+        if not folder.is_dir():
+            folder = _download(source)
+        for name in FILES:
+            if not (folder / name).exists():
+                raise StartupError(f"The adapter {source} can't be served, since it has no {name}.")
+            refuse_lfs_pointer(folder / name)
+        config = ModelSource(folder).read_json(ADAPTER_CONFIG)
         try:
-            folder = folder if folder.is_dir() else Path(snapshot_download(source, allow_patterns=list(FILES)))
-        except (HfHubHTTPError, LocalEntryNotFoundError, ValueError):
-            raise StartupError(f"The adapter {source} is not a folder, and Hugging Face didn't supply it.") from None
-        if missing := [name for name in FILES if not (folder / name).exists()]:
-            raise StartupError(f"The adapter {source} can't be served, since it has no {missing[0]}.")
-        try:
-            return cls(folder, int(json.loads((folder / DESCRIPTION).read_bytes())["r"]))
+            return cls(folder, rank=int(config["r"]))
         except (KeyError, TypeError, ValueError):
-            raise StartupError(f"The adapter {source} states no rank `r` in its {DESCRIPTION}.") from None
+            raise StartupError(f"The adapter {source} states no rank `r` in its {ADAPTER_CONFIG}.") from None
 
     @property
     def fingerprint(self) -> str:
         return ModelSource(self.folder).fingerprint
+
+
+def _download(source: str) -> Path:
+    try:
+        return Path(snapshot_download(source, allow_patterns=FILES))
+    except (HfHubHTTPError, LocalEntryNotFoundError, ValueError):
+        raise StartupError(f"The adapter {source} is not a folder, and Hugging Face didn't supply it.") from None

@@ -2,10 +2,10 @@
 
 import torch
 
-from raysponse.backend.cuda.graphs import Graphing
 from raysponse.backend.paged.attention import TorchAttention
+from raysponse.backend.paged.forward import Kernels
 from raysponse.backend.paged.fusion import FusedLayers
-from raysponse.backend.paged.kernels import Kernels
+from raysponse.backend.paged.graphs import Graphing
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
 

@@ -1,5 +1,8 @@
 """Every architecture gives transformers' own logits, on the path that the docs name."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -7,20 +10,20 @@ from tokenizers.models import WordLevel
 
 from backend.gpu_stand_ins import STAND_INS
 from backend.tiny_models import VOCABULARY, drive, own_logits, tiny_model
-from raysponse.backend.load import general_forward
-from raysponse.backend.model.hf_model import read_config
-from raysponse.backend.model.selfcheck import disagreement
+from raysponse.backend.load import load_forward
+from raysponse.backend.model.forward import Unsupported
+from raysponse.backend.model.trial import Trial
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.probe import Unsupported
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Sampling
-from raysponse.engine.interface import StatefulCapacity
+from raysponse.core.model_source import ModelSource
+from raysponse.engine.interface import Capacity, Span
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 
-OPTIONS = EngineOptions(dtype="float32", cache_gib=0.01)
+OPTIONS = EngineOptions(device="cpu", dtype="float32", threads=1, cache_gib=0.01)
 SMALL_CACHE = EngineOptions(cache_gib=2**-15)
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12, "head_dim": 8}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -76,7 +79,8 @@ SAFE = {
 
 def load(model, folder):
     model.save_pretrained(folder)
-    return general_forward(folder, read_config(folder), torch.device("cpu"), OPTIONS)
+    forward, path, _ = load_forward(ModelSource(folder), OPTIONS)
+    return forward, path.partition("; not on the fused")[0]
 
 
 def assert_gives_own_logits(forward, model, **schedule):
@@ -103,15 +107,14 @@ def test_long_chunks_keep_the_logits(model_type):
 @pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2"])
 def test_bfloat16_passes_the_trial(model_type):
     model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type]).bfloat16()
-    with torch.inference_mode():
-        assert disagreement(paged_forward(model, OPTIONS), model) is None
+    assert Trial(model).disagreement(paged_forward(model, OPTIONS), model.dtype) is None
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_text", "lfm2"])
 def test_latents_and_states_run_fused_but_without_graphs(model_type, caplog):
     model = tiny_model(model_type, **(LATENT | HYBRID)[model_type])
     forward = paged_forward(model, OPTIONS, STAND_INS)
-    assert forward.swaps and not forward.graphs and "This model" not in caplog.text
+    assert forward.fused_layers and not forward.graphs and "This model" not in caplog.text
     assert_gives_own_logits(forward, model)
 
 
@@ -124,8 +127,7 @@ def test_states_are_paid_for_from_the_cache():
     capacity = paged_forward(tiny_model("qwen3_5_text", **DELTA_NET), SMALL_CACHE).capacity
     state_bytes, block_bytes = 2 * (3 * 56 + 4 * 8 * 6) * 4, 16 * 2 * 2 * 32 * 4
     blocks = (2**15 - 5 * state_bytes) // block_bytes
-    assert capacity == StatefulCapacity(16, blocks, 512, 16 * blocks, state_count=5)
-    assert (capacity.shares_blocks, capacity.free_rows, capacity.overlaps_steps) == (False, 0, False)
+    assert capacity == Capacity(16, blocks, 512, 16 * blocks, shares_blocks=False, state_count=5)
 
 
 def test_more_sequences_than_states_write_the_model_s_own_tokens():
@@ -165,6 +167,29 @@ def test_anything_else_takes_the_safe_path_and_says_why(model_type, tmp_path):
     assert path.startswith("the safe path") and reason in path and not forward.capacity.shares_blocks
     assert ("recomputed for every token" in path) == (model_type == "openai-gpt")
     assert_gives_own_logits(forward, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "make_forward"),
+    [
+        ("llama", {}, paged_forward),
+        ("llama", {}, partial(paged_forward, kernels=STAND_INS)),
+        ("qwen3_5_text", DELTA_NET, paged_forward),
+        ("bloom", {}, safe_forward),
+        ("mamba", {"state_size": 4}, safe_forward),
+        ("openai-gpt", {}, safe_forward),
+    ],
+)
+def test_a_prompt_s_chunks_get_as_many_logits_as_they_ask_for(model_type, settings, make_forward):
+    model = tiny_model(model_type, **settings)
+    forward = make_forward(model, replace(OPTIONS, max_sequences=8))
+    tokens = list(range(3, 23))
+    chunks = [(0, 4, 0), (4, 9, 2), (9, 10, 1), (10, 15, 5), (15, 20, 4)]
+    spans = [Span(0, Job(tokens, 1), tokens, start, end, [0, 1], scored=scored) for start, end, scored in chunks]
+    with torch.inference_mode():
+        actual = torch.cat([forward.logits([span]) for span in spans])
+        expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, 7:]
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 def test_the_trial_catches_tokens_that_mix_outside_attention():

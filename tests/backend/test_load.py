@@ -1,17 +1,16 @@
 import json
 import logging
-import subprocess
-import sys
 import threading
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from backend.tiny_models import tiny_model
-from raysponse.backend.cpu.forward import unsupported_reason
+from raysponse.backend.cpu.support import unsupported_reason
 from raysponse.backend.load import load_runner
-from raysponse.backend.model.hf_model import read_config
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, Sampling
@@ -46,26 +45,19 @@ def test_a_runner_generates_as_transformers_does_and_logs_its_path(model_type, p
     with caplog.at_level(logging.INFO, "raysponse"):
         runner = load_runner(tmp_path, OPTIONS)
     [line] = [record.message for record in caplog.records if record.name == "raysponse"]
-    assert f"runs on {path}" in line and "not on the tuned CPU path: " in line
+    assert f"runs on {path}" in line and "not on the fused CPU path: " in line
     expected = model.generate(torch.tensor([[5, 9, 33, 8]]), do_sample=False, max_new_tokens=20)
     assert greedy(runner, [5, 9, 33, 8], 20) == expected[0].tolist()
 
 
-def test_the_tuned_path_leaves_torch_one_thread_and_loads_no_modeling_code(tmp_path):
-    tiny_model("llama", hidden_size=128, intermediate_size=128).bfloat16().save_pretrained(tmp_path)
-    if reason := unsupported_reason(read_config(tmp_path), OPTIONS):
+def test_the_fused_cpu_path_leaves_torch_one_thread(tmp_path):
+    model = tiny_model("llama", hidden_size=128, intermediate_size=128).bfloat16()
+    model.save_pretrained(tmp_path)
+    reason = unsupported_reason(AutoConfig.from_pretrained(tmp_path), OPTIONS)
+    if reason:
         pytest.skip(reason)
-    script = """
-import pathlib, sys, torch
-from raysponse.backend.load import load_runner
-from raysponse.core.job import Job
-from raysponse.core.engine_options import EngineOptions
-from raysponse.engine.interface import Span
-runner = load_runner(pathlib.Path(sys.argv[1]), EngineOptions(device="cpu", threads=2, cache_gib=0.01))
-sampled = runner.run([Span(0, Job([5, 9], 1), [5, 9], 0, 2, [0])])
-print(len(sampled), torch.get_num_threads(), "transformers.modeling_utils" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["1", "1", "False"]
+    greedy(load_runner(tmp_path, replace(OPTIONS, threads=2)), [5, 9, 33], 1)
+    assert torch.get_num_threads() == 1
 
 
 def test_the_thread_that_steps_gets_the_threads(folder):
@@ -96,7 +88,7 @@ def test_options_set_the_capacity(folder):
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "only causal language models"),
         ({"model_type": "vit", "architectures": None}, "only causal language models"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}, "without running the model's own code"),
-        ({"hidden_size": 64}, "don't load"),
+        ({"hidden_size": 64}, "config.json implies"),
     ],
 )
 def test_a_model_that_cannot_be_served_gets_one_sentence(folder, settings, message):
@@ -107,18 +99,9 @@ def test_a_model_that_cannot_be_served_gets_one_sentence(folder, settings, messa
     assert "\n" not in str(caught.value) and ". " not in str(caught.value)
 
 
-def test_missing_weights_are_not_made_up(folder):
-    weights = load_file(folder / "model.safetensors")
-    del weights["lm_head.weight"]
-    save_file(weights, folder / "model.safetensors")
-    with pytest.raises(StartupError, match=r"lack lm_head\.weight"):
-        load_runner(folder, OPTIONS)
-
-
-def test_weights_larger_than_memory_are_refused_before_loading(folder):
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(2**42)  # Sparse.
-    with pytest.raises(StartupError, match=r"need 4096\.0 GiB"):
+def test_weights_larger_than_memory_are_refused_before_loading(folder, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(StartupError, match=r"weights need 0\.0 GiB of CPU memory"):
         load_runner(folder, OPTIONS)
 
 

@@ -1,7 +1,10 @@
 import codecs
+import json
 import re
 
+import numpy
 import pytest
+import safetensors.numpy
 import transformers
 from typer.testing import CliRunner
 
@@ -49,6 +52,40 @@ def test_it_explains_a_model_that_has_no_weights(tmp_path):
 def test_a_model_that_is_too_large_fails(tmp_path):
     code, report = doctor(model(tmp_path, kind=transformers.GPTNeoXConfig, layers=900))
     assert (code, "DOES NOT FIT" in report) == (1, True)
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+SCALES = safetensors.numpy.save({"lm_head.weight_scale": numpy.ones(1, "float32")})
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "sentence"),
+    [
+        ("hf_quant_config.json", "{}", "is quantized (it has hf_quant_config.json)"),
+        ("model.safetensors", SCALES, "hold lm_head.weight_scale, which the native engine wouldn't apply"),
+        ("model.safetensors", SCALES[:-1], "model.safetensors is truncated"),
+        ("model.safetensors", LFS_POINTER, "model.safetensors is a Git LFS pointer"),
+        ("tokenizer.json", LFS_POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("tokenizer.json", '{"version"', "tokenizer.json is truncated"),
+        ("model.safetensors.index.json", json.dumps({"weight_map": {"a": "two"}}), "two is missing"),
+        ("adapter_config.json", json.dumps({"base_model_name_or_path": "a/b"}), "without its base: merge the two"),
+    ],
+    ids=range(8),
+)
+def test_it_names_what_would_stop_the_start(tmp_path, file, content, sentence):
+    folder = model(tmp_path)
+    (tmp_path / file).write_bytes(content.encode() if isinstance(content, str) else content)
+    code, report = doctor(folder)
+    assert (code, sentence in report) == (1, True), report
+
+
+def test_vllm_takes_a_quantized_checkpoint(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("raysponse.deployments.cli.doctor.check_vllm", lambda model: None)
+    file = config(lambda text: text.replace("device: cpu", "engine: vllm"))
+    (tmp_path / "m/hf_quant_config.json").write_text("{}")
+    (tmp_path / "m/model.safetensors").write_bytes(SCALES)
+    code, report = doctor("--config", file)
+    assert (code, "Engine vLLM" in report) == (0, True)
 
 
 @pytest.mark.parametrize(

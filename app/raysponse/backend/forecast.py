@@ -1,17 +1,18 @@
-"""What loading a model would lead to, judged from its config alone."""
+"""What loading a model would lead to, judged from its config and its weights' headers."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-import transformers
+from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.support import usable_instruction_sets
-from raysponse.backend.load import choose_device, choose_dtype, tuned_obstacle
-from raysponse.backend.model.forward import free_memory
-from raysponse.backend.model.hf_model import auto_class, read_config
-from raysponse.backend.paged.probe import Unsupported, survey
+from raysponse.backend.load import choose_device, choose_dtype, why_not_fused
+from raysponse.backend.model.checks import check_format, check_tensors
+from raysponse.backend.model.forward import Unsupported, free_memory
+from raysponse.backend.model.hf_model import empty_model, read_config
+from raysponse.backend.paged.probe import probe
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.model_source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,27 @@ class Forecast:
 
 
 @torch.inference_mode()
-def forecast(folder: Path, options: EngineOptions) -> Forecast:
-    config, device = read_config(folder), choose_device(options)
-    unsupported_reason, dtype = tuned_obstacle(config, device, options), choose_dtype(config, device, options)
-    with torch.device("meta"):  # Shapes without memory.
-        model = auto_class(folder, config).from_config(config, dtype=torch.bfloat16, trust_remote_code=False).eval()
-    if unsupported_reason:
-        path, size = (
-            f"{_general_path(model)}, on {device.type}; not on the tuned CPU path: {unsupported_reason}",
-            dtype.itemsize,
-        )
+def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
+    """Raises the StartupError that loading would, as far as that can be told without reading a tensor."""
+    check_format(source)
+    config = read_config(source)
+    device = choose_device(options)
+    model = empty_model(source, config)
+    if source.has_weights:
+        check_tensors(source, model)
+    not_fused = why_not_fused(config, device, options)
+    if not_fused:
+        path = f"{_paged_or_safe(model)}, on {device.type}; not on the fused CPU path: {not_fused}"
+        parameter_bytes = choose_dtype(config, device, options).itemsize
     else:
-        path, size = f"the tuned CPU path ({next(iter(usable_instruction_sets()))})", 1 if options.quantize else 2
-    return Forecast(path, model.num_parameters() * size, free_memory(device), device.type == "cuda")
+        path = f"the fused CPU path ({next(iter(usable_instruction_sets()))})"
+        parameter_bytes = 1 if options.quantize else 2
+    return Forecast(path, model.num_parameters() * parameter_bytes, free_memory(device), device.type == "cuda")
 
 
-def _general_path(model: transformers.PreTrainedModel) -> str:
+def _paged_or_safe(model: PreTrainedModel) -> str:
     try:
-        survey(model)
+        probe(model)
     except Unsupported as error:
         if error.__cause__:  # Some models can't run without values.
             return "the paged path or else the safe path, which only a trial with its weights can tell"

@@ -2,83 +2,80 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import transformers
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from raysponse.backend.cpu import forward as tuned
-from raysponse.backend.model.forward import Forward
-from raysponse.backend.model.hf_model import check_fit, is_multimodal, load_model, read_config
+from raysponse.backend.cpu.forward import fused_forward
+from raysponse.backend.cpu.support import unsupported_reason
+from raysponse.backend.cuda.kernels import kernels_for
+from raysponse.backend.model.checks import check_finite, check_fit, check_format, check_tensors
+from raysponse.backend.model.forward import Forward, Unsupported
+from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.probe import Unsupported
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.core.engine_options import EngineOptions, usable_cores
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Runner
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+class Loaded(NamedTuple):
+    forward: Forward
+    path: str  # A phrase that names it, and says why each faster one was passed over.
+    torch_threads: int
 
 
 def load_runner(folder: Path, options: EngineOptions) -> Runner:
-    config = read_config(folder)
+    loaded = load_forward(ModelSource(folder), options)
+    capacity = loaded.forward.capacity
+    cache_tokens = capacity.block_count * capacity.block_size
+    logger.info(
+        f"This model runs on {loaded.path}. "
+        f"Its context is {capacity.context_tokens} tokens, and its cache holds {cache_tokens}."
+    )
+    return ModelRunner(loaded.forward, loaded.torch_threads)
+
+
+def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
+    """Checks the checkpoint, then tries the fused CPU path, the paged path and the safe path, in that order."""
+    check_format(source)
+    config = read_config(source)
     device = choose_device(options)
     threads = options.threads or usable_cores()
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
+    check_tensors(source, empty_model(source, config))
 
-    unsupported_reason = tuned_obstacle(config, device, options)
-    forward: Forward
-    if unsupported_reason is None:
-        check_fit(folder, config, device, torch.int8 if options.quantize else torch.bfloat16)
-        forward = tuned.FusedForward(folder, config, options)
-        path = f"the tuned CPU path ({forward.description})"
-        threads = 1  # Idle OpenMP threads spin, on the cores that the kernels' own threads need.
-    else:
-        forward, path = general_forward(folder, config, device, options)
-        if device.type == "cpu":
-            path += f"; not on the tuned CPU path: {unsupported_reason}"
+    not_fused = why_not_fused(config, device, options)
+    if not_fused is None:
+        check_fit(source, config, device, torch.int8 if options.quantize else torch.bfloat16)
+        try:
+            fused = fused_forward(source, config, options)
+        except Unsupported as error:
+            not_fused = str(error)
+            _refuse_quantizing(options, not_fused)
+        else:
+            # Idle OpenMP threads spin, on the cores that the kernels' own threads need.
+            return Loaded(fused, f"the fused CPU path ({fused.description})", torch_threads=1)
 
-    capacity = forward.capacity
-    cache_tokens = capacity.block_count * capacity.block_size
-    logger.info(
-        f"This {config.model_type} model runs on {path}. "
-        f"Its context is {capacity.context_tokens} tokens, and its cache holds {cache_tokens}."
-    )
-    return ModelRunner(forward, threads)
+    forward, path = _load_torch_forward(source, config, device, options)
+    if device.type == "cpu":
+        path += f"; not on the fused CPU path: {not_fused}"
+    return Loaded(forward, path, threads)
 
 
-def tuned_obstacle(config: PreTrainedConfig, device: torch.device, options: EngineOptions) -> str | None:
-    unsupported_reason = (
-        tuned.unsupported_reason(config, options) if device.type == "cpu" else f"the device is {device.type}"
-    )
-    if options.quantize and unsupported_reason:
-        raise StartupError(f"quantize is {options.quantize}, which needs the tuned CPU path, but {unsupported_reason}.")
-    return unsupported_reason
-
-
-def general_forward(
-    folder: Path, config: PreTrainedConfig, device: torch.device, options: EngineOptions
-) -> tuple[Forward, str]:
-    """The paged path or else the safe one, with a phrase that says which."""
-    dtype = choose_dtype(config, device, options)
-    check_fit(folder, config, device, dtype)
-    model = load_model(folder, config, device, dtype)
-    forward, path = _text_forward(model, f"{device.type}, {str(dtype).removeprefix('torch.')}", options)
-    if is_multimodal(folder, config):
-        from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
-
-        forward = with_media(forward, model, folder, options)
-    return forward, path
-
-
-def _text_forward(model: "transformers.PreTrainedModel", setting: str, options: EngineOptions) -> tuple[Forward, str]:
-    try:
-        return paged_forward(model, options), f"the paged path ({setting})"
-    except Unsupported as error:
-        reason = str(error)
-    safe = safe_forward(model, options)  # Outside the handler, whose traceback would keep the paged cache alive.
-    return safe, f"the safe path ({setting}, {safe.description}); not on the paged path: {reason}"
+def why_not_fused(config: PreTrainedConfig, device: torch.device, options: EngineOptions) -> str | None:
+    """What keeps a model off the fused CPU path, as far as its config shows."""
+    reason = unsupported_reason(config, options) if device.type == "cpu" else f"the device is {device.type}"
+    if reason:
+        _refuse_quantizing(options, reason)
+    return reason
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -90,9 +87,41 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 def choose_dtype(config: PreTrainedConfig, device: torch.device, options: EngineOptions) -> torch.dtype:
     if options.dtype != "auto":
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[options.dtype]
+        return _DTYPES[options.dtype]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     features = torch.cpu.get_capabilities()
     is_native = features.get("avx512_bf16") or features.get("bf16")  # Emulated, it is slower than float32.
     return torch.bfloat16 if is_native and config.dtype == torch.bfloat16 else torch.float32
+
+
+def _refuse_quantizing(options: EngineOptions, not_fused: str) -> None:
+    if options.quantize:
+        raise StartupError(f"quantize is {options.quantize}, which needs the fused CPU path, but {not_fused}.")
+
+
+def _load_torch_forward(
+    source: ModelSource, config: PreTrainedConfig, device: torch.device, options: EngineOptions
+) -> tuple[Forward, str]:
+    dtype = choose_dtype(config, device, options)
+    check_fit(source, config, device, dtype)
+    model = load_model(source, config, device, dtype)
+    for name, weight in model.named_parameters():
+        check_finite(name, weight.detach())
+    forward, path = _paged_or_safe(model, options)
+    if is_multimodal(source, config):
+        from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
+
+        forward = with_media(forward, model, source.folder, options)
+    return forward, path
+
+
+def _paged_or_safe(model: PreTrainedModel, options: EngineOptions) -> tuple[Forward, str]:
+    setting = f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}"
+    kernels = kernels_for(model.device)
+    try:
+        return paged_forward(model, options, kernels), f"the paged path ({setting})"
+    except Unsupported as error:
+        not_paged = str(error)
+    safe = safe_forward(model, options)  # Outside the handler, whose traceback would keep the paged cache alive.
+    return safe, f"the safe path ({setting}, {safe.description}); not on the paged path: {not_paged}"

@@ -1,19 +1,25 @@
-"""A model's files, from a folder or the hub, and the few facts in them that need no torch."""
+"""A model's files, from a folder or the hub: its config, its tokenizer and its tensors. Importing it loads no torch."""
 
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
 
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Kind
-from raysponse.core.wire import JsonDict
+from raysponse.core.model_config import Config, context_length, stated_context_length, text_config_with_defaults
 
 # The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
+WEIGHT_FILES = "*.safetensors"
+OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "openvino/*", "consolidated*"]
 PROMPT_FILES = [
     "config.json",
     "generation_config.json",
@@ -26,43 +32,66 @@ PROMPT_FILES = [
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
 ]
-WEIGHT_FILES = ["*.safetensors"]
-OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "openvino/*", "consolidated*"]
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-UNSTATED_CONTEXT_TOKENS = 8192
+SINGLE_WEIGHT_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+LFS_POINTER_START = b"version https://git-lfs"
 FINGERPRINT_SAMPLES = 64
 TOWERS: dict[Kind, str] = {"image": "vision_config", "audio": "audio_config", "video": "vision_config"}
 
 
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """What a safetensors header says of one tensor."""
+
+    file: Path
+    dtype: str  # As safetensors names it: BF16, F8_E4M3, I32.
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's folder. Whatever is wrong with a file is raised as a StartupError that names it."""
+
     folder: Path
-    commit: str | None = None
-    """The hub snapshot's commit hash. A local folder has none."""
+    commit: str | None = None  # The hub snapshot's commit hash. A local folder has none.
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":
+        """Opens a folder or downloads from the hub, and checks that the files are there."""
         folder = Path(model).expanduser()
         if folder.is_dir():
-            checkpoint = cls(folder)
+            source = cls(folder)
         else:
             snapshot = _download(model, revision, weights)
-            checkpoint = cls(snapshot, commit=snapshot.name)
-        for pattern in ("config.json", "tokenizer.json", *(WEIGHT_FILES if weights else ())):
-            if not any(checkpoint.folder.glob(pattern)):
-                raise StartupError(f"{model} can't be served, since it has no {pattern}.")
-        return checkpoint
+            source = cls(snapshot, commit=snapshot.name)
+        source._check_description(model)
+        if weights:
+            if not source.weight_files:
+                raise StartupError(f"{model} can't be served, since it has no {WEIGHT_FILES}.")
+            for file in source.weight_files:
+                _check_present(file)
+        return source
 
     @property
-    def config(self) -> JsonDict:
-        """The language model's, where the checkpoint holds other towers too."""
-        config = self._read("config.json")
-        return config | dict(config.get("text_config") or {})
+    def config(self) -> Config:
+        """The language model's config, with transformers' defaults for a context or vocabulary that it omits."""
+        config = self._stated_config
+        if config.get("vocab_size") and stated_context_length(config):
+            return config
+        defaults = self._config_with_defaults
+        keys = ("vocab_size", "max_position_embeddings", "n_positions", "max_seq_len", "rope_parameters")
+        return config | {key: defaults[key] for key in keys if defaults.get(key) and not config.get(key)}
+
+    @property
+    def generation_config(self) -> Config:
+        return self.read_json("generation_config.json")
 
     @property
     def towers(self) -> dict[Kind, int | None]:
         """The kinds of media that it has an encoder for, each with its token if the config names one."""
-        config = self._read("config.json")
+        config = self.read_json("config.json")
         config |= config.get("thinker_config") or {}
         return {
             kind: config.get(f"{kind}_token_id", config.get(f"{kind}_token_index"))
@@ -72,31 +101,75 @@ class ModelSource:
 
     @property
     def processor_template(self) -> str | None:
-        """Where a model has one apart from its tokenizer's, only this one is sure to know media."""
-        return self._read("chat_template.json").get("chat_template")
-
-    @property
-    def generation_config(self) -> JsonDict:
-        return self._read("generation_config.json")
+        """The processor's chat template. Where it differs from the tokenizer's, only it is sure to know media."""
+        return self.read_json("chat_template.json").get("chat_template")
 
     @property
     def context_tokens(self) -> int:
-        return next((int(self.config[key]) for key in CONTEXT_KEYS if self.config.get(key)), UNSTATED_CONTEXT_TOKENS)
+        return context_length(self.config)
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        stated = (source.get("eos_token_id") for source in (self.config, self.generation_config))
-        return frozenset(one for ids in stated if ids is not None for one in (ids if isinstance(ids, list) else [ids]))
+        """Every end token that a config states. A class's default counts only if none does: it may be any token."""
+        configs = [self.read_json("config.json"), self._stated_config, self.generation_config]
+        if not any("eos_token_id" in config for config in configs):
+            configs = [self._config_with_defaults]
+        tokens: set[int] = set()
+        for config in configs:
+            stated = config.get("eos_token_id")
+            if stated is not None:
+                tokens.update(stated if isinstance(stated, list) else [stated])
+        return frozenset(tokens)
+
+    def load_tokenizer(self) -> Tokenizer:
+        file = self.folder / "tokenizer.json"
+        try:
+            return Tokenizer.from_file(str(file))
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise StartupError(f"{file} is truncated or damaged ({error}).") from None
+
+    @property
+    def weight_files(self) -> list[Path]:
+        """The files that hold the model's tensors, including any shard that the index names and the folder lacks."""
+        if (self.folder / SINGLE_WEIGHT_FILE).exists():
+            return [self.folder / SINGLE_WEIGHT_FILE]
+        shards = self.read_json(SHARD_INDEX).get("weight_map")
+        if isinstance(shards, dict):
+            return sorted({self.folder / name for name in shards.values()})
+        return sorted(file for file in self.folder.glob(WEIGHT_FILES) if file.name != ADAPTER_WEIGHTS)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether there are weights to examine. A snapshot that lacks some has merely not been downloaded whole."""
+        files = self.weight_files
+        if self.commit and not all(file.exists() for file in files):
+            return False
+        return bool(files)
 
     @property
     def weight_bytes(self) -> int:
-        return sum(file.stat().st_size for pattern in WEIGHT_FILES for file in self.folder.glob(pattern))
+        return sum(file.stat().st_size for file in self.weight_files if file.exists())
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Every tensor by name, from the files' headers alone."""
+        tensors = {}
+        for file in self.weight_files:
+            with _open(file, "numpy") as opened:
+                for name in opened.keys():  # noqa: SIM118 - It is no mapping.
+                    header = opened.get_slice(name)
+                    tensors[name] = StoredTensor(file, header.get_dtype(), tuple(header.get_shape()))
+        return tensors
+
+    def read_tensor(self, name: str) -> Any:
+        """A torch tensor, mapped from its file. The file is opened anew, so its pages go when the tensor is dropped."""
+        return _open(self.tensors[name].file, "pt").get_tensor(name)
 
     @property
     def fingerprint(self) -> str:
-        """Tells revisions apart on any machine, by samples of the weights."""
+        """A hash of samples of the weights, which tells revisions apart on any machine."""
         digest = hashlib.sha256()
-        for file in sorted(self.folder.glob(WEIGHT_FILES[0])):
+        for file in sorted(self.folder.glob(WEIGHT_FILES)):
             with file.open("rb") as weights:
                 for step in range(FINGERPRINT_SAMPLES):
                     weights.seek(file.stat().st_size * step // FINGERPRINT_SAMPLES)
@@ -107,22 +180,82 @@ class ModelSource:
     def description_fingerprint(self) -> str:
         """A hash of the files that decide tokens and prompts, the same whether or not the weights are here."""
         digest = hashlib.sha256()
-        for pattern in PROMPT_FILES:
-            for file in sorted(self.folder.glob(pattern)):
-                digest.update(file.relative_to(self.folder).as_posix().encode())
-                digest.update(hashlib.sha256(file.read_bytes()).digest())
+        for file in self._prompt_files:
+            digest.update(file.relative_to(self.folder).as_posix().encode())
+            digest.update(hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()[:16]
 
-    def _read(self, name: str) -> JsonDict:
+    def read_json(self, name: str) -> Config:
+        """The object in one of the folder's files, or an empty one if there is no such file."""
         file = self.folder / name
+        if not file.exists():
+            return {}
+        refuse_lfs_pointer(file)
         try:
-            return dict(json.loads(file.read_bytes())) if file.exists() else {}
-        except ValueError as error:
+            return dict(json.loads(file.read_bytes()))
+        except (TypeError, ValueError) as error:
             raise StartupError(f"{file} is not a JSON object: {error}.") from None
+
+    @property
+    def _stated_config(self) -> Config:
+        config = self.read_json("config.json")
+        thinker = config.get("thinker_config") or {}
+        return config | dict(config.get("text_config") or thinker.get("text_config") or {})
+
+    @property
+    def _config_with_defaults(self) -> Config:
+        return text_config_with_defaults(self.read_json("config.json"))
+
+    @property
+    def _prompt_files(self) -> list[Path]:
+        return [file for pattern in PROMPT_FILES for file in sorted(self.folder.glob(pattern))]
+
+    def _check_description(self, model: str) -> None:
+        has_base = (self.folder / "config.json").exists() and self.weight_files
+        if (self.folder / ADAPTER_CONFIG).exists() and not has_base and not self._awaits_download:
+            base = self.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+            raise StartupError(
+                f"{model} is a LoRA adapter without its base: merge the two, "
+                f"or serve {base} with `engine: vllm` and name the adapter under `adapters`."
+            )
+        for name in ("config.json", "tokenizer.json"):
+            if not (self.folder / name).exists():
+                raise StartupError(f"{model} can't be served, since it has no {name}.")
+        for file in self._prompt_files:
+            refuse_lfs_pointer(file)
+
+    @property
+    def _awaits_download(self) -> bool:
+        """Whether this is a model's snapshot of which only the description has been fetched."""
+        is_model = (self.folder / "config.json").exists()
+        return bool(self.commit) and is_model and not any(self.folder.glob(WEIGHT_FILES))
+
+
+def _check_present(file: Path) -> None:
+    if not file.exists():
+        raise StartupError(f"{file} is missing, though {SHARD_INDEX} names it.")
+    refuse_lfs_pointer(file)
+
+
+def _open(file: Path, framework: str) -> safe_open:
+    """safetensors checks that the file is as long as its header says."""
+    try:
+        _check_present(file)
+        return safe_open(file, framework=framework)
+    except OSError as error:
+        raise StartupError(f"{file} can't be read ({error}).") from None
+    except SafetensorError as error:
+        raise StartupError(f"{file} is truncated or damaged, so download it again ({error}).") from None
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as opened:
+        if opened.read(len(LFS_POINTER_START)) == LFS_POINTER_START:
+            raise StartupError(f"{file} is a Git LFS pointer and not the file itself: run `git lfs pull` there.")
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    patterns = DESCRIPTION_FILES + WEIGHT_FILES if weights else DESCRIPTION_FILES
+    patterns = [*DESCRIPTION_FILES, WEIGHT_FILES] if weights else DESCRIPTION_FILES
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_COPIES))
     except GatedRepoError:

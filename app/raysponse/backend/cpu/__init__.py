@@ -1,0 +1,1 @@
+"""The fused CPU path: Llama-like models in our own C kernels."""

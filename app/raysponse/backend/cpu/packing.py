@@ -1,5 +1,6 @@
 """How a matrix's weights are stored. native/model.h describes the layouts."""
 
+import math
 from enum import IntEnum
 
 import torch
@@ -28,37 +29,51 @@ def choose_format(instruction_set: str, options: EngineOptions) -> WeightFormat:
     return WeightFormat.INT16 if instruction_set == "avx2" and options.dtype == "auto" else WeightFormat.BFLOAT16
 
 
-def packed_bytes(weight: torch.Tensor, format: WeightFormat) -> int:
+def packed_bytes(weight: torch.Tensor, weight_format: WeightFormat) -> int:
     outputs, inputs = weight.shape
-    scale_bytes = 0 if format is WeightFormat.BFLOAT16 else 4 * -(-inputs // GROUP)
-    return outputs * (inputs * DTYPES[format].itemsize + scale_bytes)
+    scale_bytes = 0 if weight_format is WeightFormat.BFLOAT16 else 4 * math.ceil(inputs / GROUP)
+    return outputs * (inputs * DTYPES[weight_format].itemsize + scale_bytes)
 
 
-def pack(weight: torch.Tensor, side: int, format: WeightFormat, room: torch.Tensor) -> None:
-    """Fills `room`, which is `packed_bytes` long."""
-    (outputs, inputs), dtype = weight.shape, DTYPES[format]
-    pair = torch.int16 if format is WeightFormat.INT8 else torch.int32
-    if format is WeightFormat.BFLOAT16:
-        pairs = weight.to(dtype).view(pair).view(-1, side, inputs // 2)
-        room.view(pair).view(-1, inputs // 2, side).copy_(pairs.mT)
-        return
-    size, slice_pairs = weight.numel() * dtype.itemsize, side // PLANES // 2
-    planes = room[:size].view(pair).view(PLANES, outputs // side, inputs // side, slice_pairs, side)
-    all_scales = room[size:].view(torch.float32).view(outputs // side, -1, side)
-    count = max(1, CHUNK_WEIGHTS // (side * inputs))
-    for first in range(0, outputs // side, count):
-        chunk = weight[first * side : (first + count) * side].to(torch.float32, copy=True)
+def pack(weight: torch.Tensor, side: int, weight_format: WeightFormat, packed: torch.Tensor) -> None:
+    """Writes a matrix as bricks into `packed`, which is `packed_bytes` long."""
+    if weight_format is WeightFormat.BFLOAT16:
+        _pack_floats(weight, side, packed)
+    else:
+        _pack_integers(weight, side, weight_format, packed)
+
+
+def _pack_floats(weight: torch.Tensor, side: int, packed: torch.Tensor) -> None:
+    pair_count = weight.shape[1] // 2
+    pairs = weight.to(torch.bfloat16).view(torch.int32).view(-1, side, pair_count)
+    packed.view(torch.int32).view(-1, pair_count, side).copy_(pairs.mT)
+
+
+def _pack_integers(weight: torch.Tensor, side: int, weight_format: WeightFormat, packed: torch.Tensor) -> None:
+    outputs, inputs = weight.shape
+    dtype = DTYPES[weight_format]
+    pair_dtype = torch.int16 if weight_format is WeightFormat.INT8 else torch.int32
+    weight_bytes = weight.numel() * dtype.itemsize
+    panel_count = outputs // side
+    slice_pairs = side // PLANES // 2
+    planes = packed[:weight_bytes].view(pair_dtype).view(PLANES, panel_count, inputs // side, slice_pairs, side)
+    all_scales = packed[weight_bytes:].view(torch.float32).view(panel_count, -1, side)
+    chunk_panels = max(1, CHUNK_WEIGHTS // (side * inputs))
+    for first in range(0, panel_count, chunk_panels):
+        end = first + chunk_panels
+        chunk = weight[first * side : end * side].to(torch.float32, copy=True)
         for index, group in enumerate(chunk.split(GROUP, dim=1)):
-            scales = _scales(group, format)
-            all_scales[first : first + count, index] = scales.view(-1, side)
+            scales = _scales(group, weight_format)
+            all_scales[first:end, index] = scales.view(-1, side)
             group.div_(scales)
-        pairs = chunk.round_().to(dtype).view(pair).view(-1, side, inputs // side, PLANES, slice_pairs)
-        planes[:, first : first + count] = pairs.permute(3, 0, 2, 4, 1)
+        pairs = chunk.round_().to(dtype).view(pair_dtype).view(-1, side, inputs // side, PLANES, slice_pairs)
+        planes[:, first:end] = pairs.permute(3, 0, 2, 4, 1)
 
 
-def _scales(group: torch.Tensor, format: WeightFormat) -> torch.Tensor:
+def _scales(group: torch.Tensor, weight_format: WeightFormat) -> torch.Tensor:
     peaks = group.abs().amax(dim=1, keepdim=True)
-    if format is WeightFormat.INT8:
+    if weight_format is WeightFormat.INT8:
         return (peaks / 127).clamp(min=SMALLEST_SCALE)
-    least = torch.maximum(peaks / 32767, group.norm(dim=1, keepdim=True) / WEIGHT_LENGTH).clamp(min=SMALLEST_SCALE)
+    lengths = group.norm(dim=1, keepdim=True)
+    least = torch.maximum(peaks / 32767, lengths / WEIGHT_LENGTH).clamp(min=SMALLEST_SCALE)
     return least.log2().ceil().exp2()  # With a power of two, all but the smallest bfloat16 weights stay exact.

@@ -8,21 +8,23 @@ import torch
 import triton  # type: ignore[import-not-found]
 import triton.language as tl  # type: ignore[import-not-found]
 
-from raysponse.backend.paged.attention import BLOCK_TOKENS, Attend, Layer, upload
+from raysponse.backend.paged.attention import BLOCK_SIZE, Attend, Layer, upload
 from raysponse.engine.interface import Span
 
 _PROMPT_TILE_ROWS = 64
 _SMALLEST_SIDE = 16  # Of a matrix that Triton will multiply.
 _KEY_TILE_BYTES = 16384  # Keys and values, double-buffered, must fit in shared memory.
 _BUSY_PROGRAMS = 1024  # Several for each multiprocessor of a large GPU.
-_FEWEST_SPLITS, _MOST_SPLITS = 2, 32
+_FEWEST_SPLITS = 2
+_MOST_SPLITS = 32
 
 
 class TritonAttention:
-    """One program serves a tile: a run of one sequence's queries, for all the heads that share one kv head."""
+    """An Attention in which one program serves a tile: a run of one sequence's queries, for one kv head."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._spans, self._device = spans, device
+        self._spans = spans
+        self._device = device
         self._blocks = upload(np.array([block for span in spans for block in span.blocks], np.int32), device)
         self._launches: dict[int, list[tuple[bool, torch.Tensor]]] = {}
 
@@ -35,7 +37,8 @@ class TritonAttention:
     def _plan(self, group: int) -> list[tuple[bool, torch.Tensor]]:
         tiles: dict[bool, list[tuple[int, int, int, int]]] = {True: [], False: []}
         tokens = _tile_rows(group, is_decode=False) // group
-        row = table = 0
+        row = 0
+        table = 0
         for span in self._spans:
             for start in range(span.start, span.end, tokens):
                 tile = row + start - span.start, start, min(start + tokens, span.end), table
@@ -46,7 +49,7 @@ class TritonAttention:
 
 
 def decode_attention(tiles: torch.Tensor, blocks: torch.Tensor) -> Attend:
-    """For tiles of one token each. Only the device reads the two tensors, so a graph can capture it."""
+    """Attention for tiles of one token. Only the device reads the two tensors, so a graph can capture it."""
     return partial(_launch, [(True, tiles)], blocks)
 
 
@@ -63,26 +66,37 @@ def _launch(
     keys: torch.Tensor,
     values: torch.Tensor,
 ) -> torch.Tensor:
-    """A decode's keys are split among programs, or one stream would leave most of the GPU idle."""
-    query, group = query.contiguous(), layer.heads // layer.kv_heads
+    """Runs the kernels. A decode's keys are split among programs, or one stream would leave the GPU mostly idle."""
+    query = query.contiguous()
+    group = layer.heads // layer.kv_heads
     output = torch.empty_like(query)
     padded_size = max(_SMALLEST_SIDE, triton.next_power_of_2(layer.head_size))
     for is_decode, tiles in launches:
-        splits, parts, log_totals = 1, output, output
+        splits = 1
+        parts = output
+        log_totals = output
         if is_decode:
             wanted = triton.next_power_of_2(triton.cdiv(_BUSY_PROGRAMS, len(tiles) * layer.kv_heads))
             splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
             parts = query.new_empty(len(tiles), layer.heads, splits, layer.head_size, dtype=torch.float32)
             log_totals = parts.new_empty(parts.shape[:3])
         _attend[len(tiles), layer.kv_heads, splits](
-            *(parts, log_totals, query, keys, values, blocks, tiles, layer.sinks, layer.scale),
+            parts,
+            log_totals,
+            query,
+            keys,
+            values,
+            blocks,
+            tiles,
+            layer.sinks,
+            layer.scale,
             WINDOW=layer.window or 0,
             CAP=float(layer.cap or 0),
             KV_HEADS=layer.kv_heads,
             GROUP=group,
             SIZE=layer.head_size,
             PADDED_SIZE=padded_size,
-            BLOCK_TOKENS=BLOCK_TOKENS,
+            BLOCK_SIZE=BLOCK_SIZE,
             TILE_ROWS=_tile_rows(group, is_decode),
             TILE_KEYS=max(_SMALLEST_SIDE, min(64, _KEY_TILE_BYTES // (padded_size * query.itemsize))),
             SPLITS=splits,
@@ -112,15 +126,20 @@ def _attend(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
-    first_row, start, end, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    tile = tiles + 4 * tl.program_id(0)
+    kv_head = tl.program_id(1)
+    first_row = tl.load(tile)
+    start = tl.load(tile + 1)
+    end = tl.load(tile + 2)
+    table = tl.load(tile + 3)
 
-    rows, dims = tl.arange(0, TILE_ROWS), tl.arange(0, PADDED_SIZE)
+    rows = tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, PADDED_SIZE)
     asking = start + rows // GROUP
     heads = ((first_row + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
     places = heads[:, None] * SIZE + dims[None, :]
@@ -145,8 +164,8 @@ def _attend(  # type: ignore[no-untyped-def]
         last = tl.minimum(oldest + share, end)
     for first_key in range(oldest, last, TILE_KEYS):
         seen = first_key + tl.arange(0, TILE_KEYS)
-        block = tl.load(blocks + table + seen // BLOCK_TOKENS, mask=seen < end, other=0)
-        slots = block.to(tl.int64) * BLOCK_TOKENS + seen % BLOCK_TOKENS  # A layer's cache can pass 2**31 numbers.
+        block = tl.load(blocks + table + seen // BLOCK_SIZE, mask=seen < end, other=0)
+        slots = block.to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE  # A layer's cache can pass 2**31 numbers.
         cached = ((slots * KV_HEADS + kv_head) * SIZE)[:, None] + dims[None, :]
         is_written = (seen < end)[:, None] & (dims < SIZE)[None, :]
         seen_keys = tl.load(keys + cached, mask=is_written, other=0.0)
@@ -161,7 +180,8 @@ def _attend(  # type: ignore[no-untyped-def]
             scores = tl.where(scores < 0, -CAP, CAP) * (1.0 - power) / (1.0 + power)
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        weights = tl.exp(scores - new_peak[:, None])
+        decay = tl.exp(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         mixed = mixed * decay[:, None] + tl.dot(weights.to(seen_values.dtype), seen_values, input_precision="ieee")
         peak = new_peak
@@ -185,7 +205,9 @@ def _merge(  # type: ignore[no-untyped-def]
     PADDED_SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    tile, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED_SIZE)
+    tile = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    dims = tl.arange(0, PADDED_SIZE)
     part = (tile * HEADS + head) * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + part)
     weights = tl.exp(logs - tl.max(logs, 0))

@@ -9,15 +9,19 @@ _CHUNK = 1024
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    states, size = states.contiguous(), states.shape[-1]
-    output, padded = torch.empty_like(states), triton.next_power_of_2(size)
+    states = states.contiguous()
+    size = states.shape[-1]
+    output = torch.empty_like(states)
+    padded = triton.next_power_of_2(size)
     warps = min(max(padded // 512, 1), 16)
     _rms_norm[(states.numel() // size,)](output, states, weight, epsilon, offset, size, padded, num_warps=warps)
     return output
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    gate, up, size = gate.contiguous(), up.contiguous(), gate.shape[-1]
+    gate = gate.contiguous()
+    up = up.contiguous()
+    size = gate.shape[-1]
     output = torch.empty_like(gate)
     _swiglu[gate.numel() // size, triton.cdiv(size, _CHUNK)](output, gate, up, size, _CHUNK)
     return output
@@ -27,10 +31,20 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     """`query` and `key` are [1, head, token, size], and `cos` and `sin` [1, token, size]."""
     _, heads, tokens, size = query.shape
     query, key = (states.transpose(1, 2).contiguous() for states in (query, key))  # As they usually lie already.
-    new_query, new_key, kv_heads = torch.empty_like(query), torch.empty_like(key), key.shape[2]
+    new_query = torch.empty_like(query)
+    new_key = torch.empty_like(key)
+    kv_heads = key.shape[2]
     _rotate[tokens, heads + kv_heads](
-        *(new_query, new_key, query, key, cos.contiguous(), sin.contiguous()),
-        *(heads, kv_heads, size, triton.next_power_of_2(size)),
+        new_query,
+        new_key,
+        query,
+        key,
+        cos.contiguous(),
+        sin.contiguous(),
+        heads,
+        kv_heads,
+        size,
+        triton.next_power_of_2(size),
         num_warps=1,
     )
     return new_query.transpose(1, 2), new_key.transpose(1, 2)
@@ -75,7 +89,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     if head < HEADS:
         _rotate_head(new_query, query, (token * HEADS + head) * SIZE, cos, sin, token, SIZE, PADDED)
     else:
@@ -96,7 +111,9 @@ def _rotate_head(output, states, start, cos, sin, token, SIZE: tl.constexpr, PAD
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _store(keys, values, slots, key, value, SIZE: tl.constexpr, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
-    token, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    source, target = token * SIZE + dims, tl.load(slots + token).to(tl.int64) * SIZE + dims
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    source = token * SIZE + dims
+    target = tl.load(slots + token).to(tl.int64) * SIZE + dims
     tl.store(keys + target, tl.load(key + source, mask=dims < SIZE), mask=dims < SIZE)
     tl.store(values + target, tl.load(value + source, mask=dims < SIZE), mask=dims < SIZE)

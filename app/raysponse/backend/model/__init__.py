@@ -1,1 +1,1 @@
-"""What every forward path shares: the interface, transformers' model, and the check against its logits."""
+"""What every forward path shares: the interface, transformers' model, and the checks and trial at load."""

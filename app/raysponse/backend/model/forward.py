@@ -1,20 +1,26 @@
 """The forward pass that every path implements, and the sizing of its cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.engine.interface import Capacity, MediaStep, Span, StatefulCapacity
+from raysponse.engine.interface import Capacity, MediaStep, Span
 
 GIB = 1 << 30
-CPU_FREE_ROWS, CUDA_FREE_ROWS = 6, 64  # Measured with AVX2; and a cautious estimate.
+CPU_FREE_ROWS = 6  # Measured with AVX2.
+CUDA_FREE_ROWS = 64  # A cautious estimate.
 
 
 Carried = tuple[list[int], torch.Tensor]
 """One-token spans by index, and the tokens that replace theirs: an earlier step's draws, still on the device."""
+
+
+class Unsupported(Exception):
+    """A model can't take a forward path. The message completes "not on the ... path: "."""
 
 
 class Forward(Protocol):
@@ -41,7 +47,7 @@ CarryingForward = Forward
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes."""
+    """The bytes that a device has free."""
     if device.type == "cuda":
         torch.cuda.empty_cache()  # Or what torch holds for reuse would count as taken.
         return torch.cuda.mem_get_info(device)[0]
@@ -58,32 +64,38 @@ def plan_capacity(
     options: EngineOptions,
     state_bytes: int = 0,
 ) -> Capacity:
-    """Size the cache. Call it once the weights are loaded, since it looks at what memory is left.
+    """Sizes the cache. Call it once the weights are loaded, since it looks at what memory is left.
 
     `state_bytes` is what each sequence keeps outside the blocks. Those states get up to half of the cache.
     """
+    is_cuda = device.type == "cuda"
     context_tokens = min(context_tokens, options.context_tokens or context_tokens)
     free_bytes = free_memory(device)
-    most_states = max(2, options.max_sequences)  # The trial at load runs two sequences.
-    if device.type == "cuda":
+    max_states = max(2, options.max_sequences)  # The trial at load runs two sequences.
+    if options.cache_gib:
+        cache_bytes = int(options.cache_gib * GIB)
+    elif is_cuda:
         share_bytes = int(torch.cuda.mem_get_info(device)[1] * options.gpu_share)
         left_bytes = min(free_bytes, share_bytes - torch.cuda.memory_reserved(device))
-        default_bytes = left_bytes - max(share_bytes // 10, GIB)  # Activations and CUDA itself need the rest.
+        cache_bytes = left_bytes - max(share_bytes // 10, GIB)  # Activations and CUDA itself need the rest.
     else:
         context_bytes = (context_tokens + block_size) * token_bytes
-        state_room = min(most_states * state_bytes, max(context_bytes, 2 * state_bytes))
-        default_bytes = min(max(2 * GIB, context_bytes + state_room), free_bytes // 2)
-    cache_bytes = int(options.cache_gib * GIB) if options.cache_gib else default_bytes
-    state_count = min(most_states, max(2, cache_bytes // 2 // state_bytes)) if state_bytes else 0
+        all_states_bytes = min(max_states * state_bytes, max(context_bytes, 2 * state_bytes))
+        cache_bytes = min(max(2 * GIB, context_bytes + all_states_bytes), free_bytes // 2)
+
+    state_count = min(max_states, max(2, cache_bytes // 2 // state_bytes)) if state_bytes else 0
     block_count = (cache_bytes - state_count * state_bytes) // (token_bytes * block_size)
     if cache_bytes > free_bytes or block_count < 2:
         raise StartupError(
             f"There is too little memory for the KV cache: cache_gib is {options.cache_gib or 'not set'}, "
             f"and {free_bytes / GIB:.1f} GiB is free after loading the weights."
         )
-    is_cuda = device.type == "cuda"
-    step_tokens = options.step_tokens or (8192 if is_cuda else 512)
-    sizes = block_size, block_count, step_tokens, min(context_tokens, block_count * block_size)
+    capacity = Capacity(
+        block_size=block_size,
+        block_count=block_count,
+        step_tokens=options.step_tokens or (8192 if is_cuda else 512),
+        context_tokens=min(context_tokens, block_count * block_size),
+    )
     if state_count:
-        return StatefulCapacity(*sizes, state_count=state_count)
-    return Capacity(*sizes, free_rows=CUDA_FREE_ROWS if is_cuda else CPU_FREE_ROWS, overlaps_steps=is_cuda)
+        return replace(capacity, state_count=state_count, shares_blocks=False)
+    return replace(capacity, free_rows=CUDA_FREE_ROWS if is_cuda else CPU_FREE_ROWS, overlaps_steps=is_cuda)

@@ -2,84 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
-from raysponse.backend.cuda.graphs import DecodeGraphs, Graphing
-from raysponse.backend.cuda.replay_check import replay_disagreement
-from raysponse.backend.model.forward import Carried, plan_capacity
+from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
-from raysponse.backend.model.selfcheck import disagreement
-from raysponse.backend.paged.attention import BLOCK_TOKENS, Attend, Layer, TorchAttention, slots, upload
-from raysponse.backend.paged.fusion import Swap, find_swaps, swapped
-from raysponse.backend.paged.kernels import Kernels, kernels_for
-from raysponse.backend.paged.mla import latent_swaps, with_latents
-from raysponse.backend.paged.probe import Survey, Unsupported, attention_named, survey
+from raysponse.backend.model.trial import Trial
+from raysponse.backend.paged.attention import BLOCK_SIZE, Attend, Attention, Store, TorchAttention, slots, store, upload
+from raysponse.backend.paged.fusion import FusedLayers, fuse_layers
+from raysponse.backend.paged.graphs import DecodeGraphs, Graphing, replay_disagreement
+from raysponse.backend.paged.mla import keep_latents, with_latents
+from raysponse.backend.paged.overrides import copy_with_attention
+from raysponse.backend.paged.probe import Layout, probe
 from raysponse.backend.paged.recurrent import StatePool
+from raysponse.backend.paged.step import LayerCache, StateGroup, Step
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.logs import logger
-from raysponse.engine.interface import Span, StatefulCapacity
+from raysponse.engine.interface import Span
 
-_NAME = "raysponse_paged"  # It has no mask function, so transformers builds no masks.
+_ATTENTION_NAME = "raysponse_paged"  # It has no mask function, so transformers builds no masks.
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """What the paged path computes with. The defaults are plain torch, and run on any device."""
+
+    attention: type[Attention] = TorchAttention
+    store: Store = store
+    fused: FusedLayers | None = None
+    graphing: Graphing | None = None
+
+
+TORCH_KERNELS = Kernels()
 
 
 @torch.inference_mode()
 def paged_forward(
-    model: transformers.PreTrainedModel, options: EngineOptions, kernels: Kernels | None = None
+    model: transformers.PreTrainedModel, options: EngineOptions, kernels: Kernels = TORCH_KERNELS
 ) -> PagedForward:
-    """Raises Unsupported unless we know all that the model asks of attention, and a trial gives its own logits."""
-    found, kernels = survey(model), kernels or kernels_for(model.device)
-    if any(layer.is_latent for layer in found.layers):  # A latent is too wide for the Triton kernel's tiles.
+    """A PagedForward that has given the model's own logits in a trial. Otherwise it raises Unsupported."""
+    layout = probe(model)
+    if any(layer.is_latent for layer in layout.attention.values()):  # A latent is too wide for Triton's tiles.
         kernels = replace(kernels, attention=TorchAttention, graphing=None)
-    if found.states:  # A graph's buffers don't say whose state a row has.
+    if layout.states:  # A graph's buffers don't say whose state a row has.
         kernels = replace(kernels, graphing=None)
-    forward = PagedForward(model, found, kernels, options)
-    if kernels.fused:
-        forward.swaps = find_swaps(model, kernels.fused, found.layers[0].head_size)
-    reason = disagreement(forward, model)
-    if reason and forward.swaps:
+
+    trial = Trial(model)
+    forward = PagedForward(model, layout, kernels, options)
+    reason = trial.disagreement(forward, model.dtype)
+    if reason and forward.fused_layers:
         logger.warning(f"This model's layers run unfused: fused, {reason}.")
-        forward.swaps = []
-        reason = disagreement(forward, model)
+        forward.unfuse()
+        reason = trial.disagreement(forward, model.dtype)
     if reason:
         raise Unsupported(reason)
-    if kernels.graphing and (reason := forward.capture(kernels.graphing, options.max_sequences)):
-        logger.warning(f"This model decodes without CUDA graphs: {reason}.")
+
+    if kernels.graphing:
+        reason = forward.capture(kernels.graphing, options.max_sequences)
+        if reason:
+            logger.warning(f"This model decodes without CUDA graphs: {reason}.")
     return forward
 
 
 class PagedForward:
+    """A Forward that runs its own copy of the model's modules, into which our layers are installed at load."""
+
     media = None
 
     def __init__(
-        self, model: transformers.PreTrainedModel, found: Survey, kernels: Kernels, options: EngineOptions
+        self, model: transformers.PreTrainedModel, layout: Layout, kernels: Kernels, options: EngineOptions
     ) -> None:
-        transformers.AttentionInterface.register(_NAME, with_latents(_attend))
-        layers, states = found
-        self._model, self._kernels, self._device = model, kernels, model.device
-        token_bytes = sum(2 * layer.kv_heads * layer.head_size for layer in layers) * model.dtype.itemsize
-        context, state_bytes = context_tokens(model.config), sum(state.nbytes for state in states)
-        self.capacity = plan_capacity(self._device, token_bytes, BLOCK_TOKENS, context, options, state_bytes)
-        self._states = (
-            StatePool(model, states, self.capacity.state_count) if isinstance(self.capacity, StatefulCapacity) else None
+        self._original = model
+        self._kernels = kernels
+        self._device = model.device
+        token_bytes = (
+            sum(2 * each.kv_heads * each.head_size for each in layout.attention.values()) * model.dtype.itemsize
         )
-        self._latent_swaps = latent_swaps(model)
-        slot_count = (self.capacity.block_count + 1) * BLOCK_TOKENS  # The graphs' padding writes to the last block.
-        self._caches = [
-            (layer, torch.empty(2, slot_count, layer.kv_heads, layer.head_size, dtype=model.dtype, device=self._device))
-            for layer in layers
-        ]
-        self.swaps: list[Swap] = []
+        state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
+        context = context_tokens(model.config)
+        self.capacity = plan_capacity(self._device, token_bytes, BLOCK_SIZE, context, options, state_bytes)
+
+        self._states = StatePool(layout.states, self.capacity.state_count, self._device)
+        slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
+        self._caches_by_name = {}
+        for name, layer in layout.attention.items():
+            memory = torch.empty(2, slot_count, layer.kv_heads, layer.head_size, dtype=model.dtype, device=self._device)
+            self._caches_by_name[name] = LayerCache(layer, memory)
         self.graphs: DecodeGraphs | None = None
+        self._install(kernels.fused)
+
+    def unfuse(self) -> None:
+        """Goes back to transformers' own norms, MLPs and rotary embedding."""
+        self._install(None)
 
     def capture(self, graphing: Graphing, max_sequences: int) -> str | None:
         """Turns graphs on for decodes, or says why not."""
         try:
-            graphs = DecodeGraphs(self._run, graphing, self.capacity, max_sequences, self._device)
+            graphs = DecodeGraphs(self._run_decodes, graphing, self.capacity, max_sequences, self._device)
             reason = replay_disagreement(graphs, self.logits, self._model.dtype)
         except Exception as error:
             return f"a capture failed with {error!r}"
@@ -88,45 +112,58 @@ class PagedForward:
 
     @torch.inference_mode()
     def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
-        """`carried` names one-token spans by index, and holds their real tokens, which may not be drawn yet."""
-        ends = np.cumsum([span.end - span.start for span in spans])
-        carried_rows = (upload(ends[carried[0]] - 1, self._device), carried[1]) if carried else None
+        row_ends = np.cumsum([span.end - span.start for span in spans])
+        carried_rows = None
+        if carried:
+            indices, drawn = carried
+            carried_rows = (upload(row_ends[indices] - 1, self._device), drawn)
         if self.graphs and self.graphs.fits(spans):
             return self.graphs.logits(spans, carried_rows)
-        positions = [np.arange(span.start, span.end) for span in spans]
-        columns = [
-            [token for span in spans for token in span.tokens[span.start : span.end]],
-            np.concatenate(positions),
-            np.concatenate([slots(span, own) for span, own in zip(spans, positions, strict=True)]),
-        ]
-        kept = np.concatenate([np.arange(end - span.logit_count, end) for span, end in zip(spans, ends, strict=True)])
-        batch = upload(np.array(columns), self._device)
+
+        batch = upload(_flat_batch(spans), self._device)
         if carried_rows:
-            batch[0].index_copy_(0, carried_rows[0], carried_rows[1].long())
-        with swapped(self._states.swaps_for(spans) if self._states else []):
-            return self._run(batch, self._kernels.attention(spans, self._device), upload(kept, self._device)).float()
+            rows, drawn = carried_rows
+            batch[0].index_copy_(0, rows, drawn.long())
+        wanted = [np.arange(end - span.logit_count, end) for span, end in zip(spans, row_ends, strict=True)]
+        logit_rows = upload(np.concatenate(wanted), self._device)
+        attend = self._kernels.attention(spans, self._device)
+        return self._run(batch, attend, self._states.begin_step(spans), logit_rows).float()
 
     def release(self, key: int) -> None:
-        if self._states:
-            self._states.release(key)
+        self._states.release(key)
 
-    def _run(self, batch: torch.Tensor, attention: Attend, kept: torch.Tensor | int = 0) -> torch.Tensor:
-        """`batch` is [tokens, positions, slots]. `kept` picks the rows that get logits, and 0 is all."""
-        step = _Step(batch[2], self._kernels, attention, iter(self._caches))
-        with attention_named(_NAME, self._model), swapped(self._latent_swaps + self.swaps):
-            output = self._model(
-                input_ids=batch[:1], position_ids=batch[1:2], logits_to_keep=kept, use_cache=False, paged_step=step
-            )
+    def _install(self, fused: FusedLayers | None) -> None:
+        model = copy_with_attention(self._original, _ATTENTION_NAME)
+        first_layer = next(iter(self._caches_by_name.values())).layer
+        self.fused_layers = fuse_layers(model, fused, first_layer.head_size) if fused else {}
+        keep_latents(model)
+        self._states.install(model)
+        self._model = model
+        self._caches: dict[object, LayerCache] = {
+            model.get_submodule(name): cache for name, cache in self._caches_by_name.items()
+        }
+
+    def _run_decodes(self, batch: torch.Tensor, attend: Attend) -> torch.Tensor:
+        return self._run(batch, attend, state_groups=[], logit_rows=0)
+
+    def _run(
+        self, batch: torch.Tensor, attend: Attend, state_groups: list[StateGroup], logit_rows: torch.Tensor | int
+    ) -> torch.Tensor:
+        """One pass of the model. `batch` is [tokens, positions, slots], and `logit_rows` of 0 means all."""
+        step = Step(self._caches, batch[2], self._kernels.store, attend, state_groups)
+        output = self._model(
+            input_ids=batch[:1], position_ids=batch[1:2], logits_to_keep=logit_rows, use_cache=False, paged_step=step
+        )
         logits: torch.Tensor = output.logits[0]
         return logits
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
-    slots: torch.Tensor
-    kernels: Kernels
-    attention: Attend
-    caches: Iterator[tuple[Layer, torch.Tensor]]  # In the order of the calls, as the survey saw them.
+def _flat_batch(spans: Sequence[Span]) -> NDArray[np.int64]:
+    """The spans' tokens, positions and cache slots, end to end, as three rows."""
+    tokens = [token for span in spans for token in span.tokens[span.start : span.end]]
+    positions = [np.arange(span.start, span.end) for span in spans]
+    cache_slots = [slots(span, own) for span, own in zip(spans, positions, strict=True)]
+    return np.array([tokens, np.concatenate(positions), np.concatenate(cache_slots)])
 
 
 def _attend(
@@ -136,10 +173,14 @@ def _attend(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    paged_step: _Step,
-    **surveyed: object,
+    paged_step: Step,
+    **probed: object,
 ) -> tuple[torch.Tensor, None]:
-    layer, cache = next(paged_step.caches)
+    """What each attention layer calls: it stores the step's keys and values, and then attends to the cache."""
+    layer, cache = paged_step.caches[module]
     query, key, value = (states[0].transpose(0, 1).to(cache.dtype) for states in (query, key, value))
-    paged_step.kernels.store(cache, paged_step.slots, key, value)
-    return paged_step.attention(layer, query, cache[0], cache[1])[None], None
+    paged_step.store(cache, paged_step.slots, key, value)
+    return paged_step.attend(layer, query, cache[0], cache[1])[None], None
+
+
+transformers.AttentionInterface.register(_ATTENTION_NAME, with_latents(_attend))

@@ -1,20 +1,20 @@
-"""Finds the small layers of a transformers model that one kernel can replace. Names nominate, and a probe decides."""
+"""Replaces a model's small layers with one kernel each. A layer's name nominates it, and its outputs decide."""
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from raysponse.backend.paged.overrides import called_function, override_functions, override_method
+
 _ROTARY = "apply_rotary_pos_emb"
 _PROBE_TOKENS = 3
-_PROBE_SCALES = 0.001, 1.0, 30.0  # Small inputs show an epsilon, and large ones a clamp.
+_PROBE_SCALES = (0.001, 1.0, 30.0)  # Small inputs show an epsilon, and large ones a clamp.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 0.02}
 
 
@@ -24,93 +24,92 @@ class FusedLayers(NamedTuple):
     rotate: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # Query, key, cos, sin.
 
 
-class Swap(NamedTuple):
-    kind: str
-    namespace: dict[str, Any]
-    name: str
-    fused: Callable[..., Any]
-
-
-def find_swaps(model: torch.nn.Module, layers: FusedLayers, head_size: int) -> list[Swap]:
-    like, swaps = next(model.parameters()), []
+def fuse_layers(model: torch.nn.Module, kernels: FusedLayers, head_size: int) -> dict[str, int]:
+    """Changes the model in place, and returns how many layers of each kind it replaced."""
+    like = next(model.parameters())
+    counts: Counter[str] = Counter()
     for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
-            epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
-            for offset in 0.0, 1.0:  # Gemma stores its weights less one.
-                norm = partial(_norm, layers, module, epsilon, offset)
-                if _agree(module.forward, norm, [(1, _PROBE_TOKENS, module.get_parameter("weight").numel())], like):
-                    swaps.append(Swap("norms", vars(module), "forward", norm))
-                    break
-        elif isinstance(gate := getattr(module, "gate_proj", None), torch.nn.Linear):
-            mlp = partial(_mlp, layers, module)
-            if _agree(module.forward, mlp, [(1, _PROBE_TOKENS, gate.in_features)], like):
-                swaps.append(Swap("gated MLPs", vars(module), "forward", mlp))
-    for source in {type(module).__module__ for module in model.modules()}:
-        if own := (namespace := vars(sys.modules[source])).get(_ROTARY):
-            rotary = partial(_rotary, layers, own)
-            shapes = [(1, 4, _PROBE_TOKENS, head_size), (1, 2, _PROBE_TOKENS, head_size)]
-            if _agree(own, rotary, [*shapes, *[(1, _PROBE_TOKENS, head_size)] * 2], like):
-                swaps.append(Swap("rotary functions", namespace, _ROTARY, rotary))
-    return swaps
+        if _fuse_norm(module, kernels, like):
+            counts["norms"] += 1
+        elif _fuse_mlp(module, kernels, like):
+            counts["gated MLPs"] += 1
+        elif _fuse_rotary(module, kernels, like, head_size):
+            counts["rotary embeddings"] += 1
+    return dict(sorted(counts.items()))
 
 
-def count_kinds(swaps: Iterable[Swap]) -> dict[str, int]:
-    return dict(sorted(Counter(swap.kind for swap in swaps).items()))
+def _fuse_norm(module: Any, kernels: FusedLayers, like: Tensor) -> bool:
+    if not type(module).__name__.endswith("RMSNorm") or getattr(module, "weight", None) is None:
+        return False
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
+    shape = (1, _PROBE_TOKENS, module.weight.numel())
+    for offset in (0.0, 1.0):  # Gemma stores its weights less one.
+        fused = partial(_norm, kernels, module, epsilon, offset)
+        if _agree(module.forward, fused, [shape], like):
+            override_method(module, "forward", fused)
+            return True
+    return False
 
 
-@contextmanager
-def swapped(swaps: list[Swap]) -> Iterator[None]:
-    """Only for one pass, so that the model stays its own for the trial and the safe path."""
-    owns = [swap.namespace.get(swap.name) for swap in swaps]
-    for swap in swaps:
-        swap.namespace[swap.name] = swap.fused
-    try:
-        yield
-    finally:
-        for swap, own in zip(swaps, owns, strict=True):
-            if own is None:
-                del swap.namespace[swap.name]
-            else:
-                swap.namespace[swap.name] = own
+def _fuse_mlp(module: Any, kernels: FusedLayers, like: Tensor) -> bool:
+    gate = getattr(module, "gate_proj", None)
+    if not isinstance(gate, torch.nn.Linear):
+        return False
+    fused = partial(_mlp, kernels, module)
+    if not _agree(module.forward, fused, [(1, _PROBE_TOKENS, gate.in_features)], like):
+        return False
+    override_method(module, "forward", fused)
+    return True
 
 
-def _norm(layers: FusedLayers, module: Any, epsilon: float, offset: float, states: Tensor) -> Tensor:
-    return layers.rms_norm(states, module.weight, epsilon, offset)
+def _fuse_rotary(module: torch.nn.Module, kernels: FusedLayers, like: Tensor, head_size: int) -> bool:
+    own = called_function(module, _ROTARY)
+    if own is None:
+        return False
+    fused = partial(_rotary, kernels, own)
+    query = (1, 4, _PROBE_TOKENS, head_size)
+    key = (1, 2, _PROBE_TOKENS, head_size)
+    angles = (1, _PROBE_TOKENS, head_size)
+    if not _agree(own, fused, [query, key, angles, angles], like):
+        return False
+    override_functions(module, {_ROTARY: fused})
+    return True
 
 
-def _mlp(layers: FusedLayers, module: Any, states: Tensor) -> Any:
-    return module.down_proj(layers.swiglu(module.gate_proj(states), module.up_proj(states)))
+def _norm(kernels: FusedLayers, module: Any, epsilon: float, offset: float, states: Tensor) -> Tensor:
+    return kernels.rms_norm(states, module.weight, epsilon, offset)
 
 
-def _rotary(layers: FusedLayers, own: Callable[..., Any], *arguments: Tensor, **named: object) -> Any:
-    """Any call unlike the probe's, such as one that rotates part of each head, is left to the model."""
+def _mlp(kernels: FusedLayers, module: Any, states: Tensor) -> Any:
+    return module.down_proj(kernels.swiglu(module.gate_proj(states), module.up_proj(states)))
+
+
+def _rotary(kernels: FusedLayers, own: Callable[..., Any], *arguments: Tensor, **named: object) -> Any:
+    """Leaves to the model any call unlike the probe's, such as one that rotates part of each head."""
     if len(arguments) == 4 and not named:
         query, key, cos, sin = arguments
-        if (
-            query.ndim == 4
-            and len(query) == 1
-            and cos.shape == sin.shape == (1, *query.shape[2:]) == (1, *key.shape[2:])
-        ):
-            return layers.rotate(query, key, cos, sin)
+        is_one_sequence = query.ndim == 4 and len(query) == 1
+        if is_one_sequence and cos.shape == sin.shape == (1, *query.shape[2:]) == (1, *key.shape[2:]):
+            return kernels.rotate(query, key, cos, sin)
     return own(*arguments, **named)
 
 
-def _agree(own: Callable[..., Any], fused: Callable[..., Any], shapes: list[Any], like: Tensor) -> bool:
+def _agree(own: Callable[..., Any], fused: Callable[..., Any], shapes: list[tuple[int, ...]], like: Tensor) -> bool:
+    """Whether two functions give the same outputs on random inputs, of `like`'s type and device."""
     generator = torch.Generator().manual_seed(0)
     for scale in _PROBE_SCALES:
         inputs = [(scale * torch.randn(shape, generator=generator)).to(like) for shape in shapes]
         try:
-            expected, actual = _flat(own(*inputs)), _flat(fused(*inputs))
-            if not (actual - expected).norm() <= _TOLERANCE[like.dtype] * expected.norm() + _underflow(expected, like):
-                return False
+            expected = _flatten(own(*inputs))
+            error = (_flatten(fused(*inputs)) - expected).norm()
         except Exception:  # It takes other arguments, or the kernel doesn't compile here.
+            return False
+        underflow = torch.finfo(like.dtype).tiny * expected.numel() ** 0.5
+        if not error <= _TOLERANCE[like.dtype] * expected.norm() + underflow:
             return False
     return True
 
 
-def _flat(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([part.flatten() for part in (output if isinstance(output, tuple) else (output,))]).float()
-
-
-def _underflow(expected: Tensor, like: Tensor) -> float:
-    return float(torch.finfo(like.dtype).tiny * expected.numel() ** 0.5)
+def _flatten(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    parts = output if isinstance(output, tuple) else (output,)
+    return torch.cat([part.flatten() for part in parts]).float()

@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raysponse.backend.paged.fusion import Swap
+from raysponse.backend.paged.overrides import override_method
 
 _EXPAND = "expand_kv"
 
-
-def latent_swaps(model: torch.nn.Module) -> list[Swap]:
-    """Under these, attention is given the latents, as the keys and values of one head."""
-    return [Swap("latents", vars(module), _EXPAND, _unexpanded) for module in model.modules() if is_latent(module)]
+AttentionFunction = Callable[..., tuple[Tensor, None]]  # As transformers' AttentionInterface takes them.
 
 
 def is_latent(module: torch.nn.Module) -> bool:
@@ -24,17 +21,28 @@ def is_latent(module: torch.nn.Module) -> bool:
     return hasattr(module, _EXPAND) and type(projection) is torch.nn.Linear and projection.bias is None
 
 
-def with_latents(attend: Callable[..., tuple[Tensor, None]]) -> Callable[..., tuple[Tensor, None]]:
-    """Makes a function for transformers' AttentionInterface right under `latent_swaps`."""
+def keep_latents(model: torch.nn.Module) -> None:
+    """Changes a model in place, so that attention is given the latents, as the keys and values of one head."""
+    for module in model.modules():
+        if is_latent(module):
+            override_method(module, _EXPAND, _unexpanded)
+
+
+def with_latents(attend: AttentionFunction) -> AttentionFunction:
+    """Adapts an attention function to a model that has been through `keep_latents`."""
 
     def attend_to_latents(module: Any, query: Tensor, *others: Any, **named: Any) -> tuple[Tensor, None]:
         if _EXPAND not in vars(module):
             return attend(module, query, *others, **named)
-        heads, size, plain_size = query.shape[1], query.shape[3], module.qk_nope_head_dim
+        _, heads, _, head_size = query.shape
+        plain_size = module.qk_nope_head_dim
         weight = module.kv_b_proj.weight.unflatten(0, (heads, -1))  # [head, key and value, latent]
-        query = torch.cat([query[..., :plain_size] @ weight[:, :plain_size], query[..., plain_size:]], -1)
-        mixed, _ = attend(module, query, *others, **named | {"scaling": named.get("scaling") or size**-0.5})
-        return torch.einsum("bthl,hvl->bthv", mixed[..., : weight.shape[2]], weight[:, plain_size:]), None
+        latent_query = query[..., :plain_size] @ weight[:, :plain_size]
+        query = torch.cat([latent_query, query[..., plain_size:]], -1)
+        named["scaling"] = named.get("scaling") or head_size**-0.5
+        attended, _ = attend(module, query, *others, **named)
+        latents = attended[..., : weight.shape[2]]
+        return torch.einsum("bthl,hvl->bthv", latents, weight[:, plain_size:]), None
 
     return attend_to_latents
 

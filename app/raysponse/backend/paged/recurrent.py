@@ -7,29 +7,29 @@ treats each token alone, so it runs on the flat batch as it is.
 from __future__ import annotations
 
 import math
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from raysponse.backend.paged.attention import upload
-from raysponse.backend.paged.fusion import Swap
+from raysponse.backend.paged.overrides import called_function, override_functions
+from raysponse.backend.paged.step import StateGroup, Step
 from raysponse.engine.interface import Span
 
-CONVOLUTION, DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+CONVOLUTION = "causal_conv1d_forward"
+DELTA_RULE = "torch_chunk_gated_delta_rule"
 _NORM_EPSILON = 1e-6
 
 
-class State(NamedTuple):
-    """What one call keeps of one sequence."""
+class StateSpec(NamedTuple):
+    """What one function of one layer keeps of one sequence."""
 
-    function: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -38,108 +38,120 @@ class State(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def recurrent_sources(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """The namespaces in which the model's layers look those functions up."""
-    sources = (vars(sys.modules[name]) for name in {type(module).__module__ for module in model.modules()})
-    return [source for source in sources if CONVOLUTION in source]
-
-
-def recurrent_swaps(
-    sources: list[dict[str, Any]], convolve: Callable[..., Tensor], delta_rule: Callable[..., tuple[Tensor, None]]
-) -> list[Swap]:
-    """`delta_rule` is first given transformers' own."""
-    swaps = [Swap("convolutions", source, CONVOLUTION, convolve) for source in sources]
-    for source in sources:
-        if own := source.get(DELTA_RULE):
-            swaps.append(Swap("delta rules", source, DELTA_RULE, partial(delta_rule, own)))
-    return swaps
-
-
-class _Group(NamedTuple):
-    """Spans of one length, which advance together. All of a step's decodes are one."""
-
-    rows: Tensor  # [sequence, token], in the flat batch.
-    slots: Tensor  # [sequence]
+StateSpecs = dict[str, dict[str, StateSpec]]  # By the layer's module name, and then by function.
 
 
 class StatePool:
-    """A sequence holds a slot from its first span until it is released."""
+    """The recurrent states of all layers. A sequence holds a slot in each from its first span until it is released."""
 
-    def __init__(self, model: transformers.PreTrainedModel, states: list[State], slot_count: int) -> None:
-        self._sources, self._device = recurrent_sources(model), model.device
-        self._states = [torch.empty(slot_count, *each.shape, dtype=each.dtype, device=self._device) for each in states]
-        self._free = list(reversed(range(slot_count)))
+    def __init__(self, specs: StateSpecs, slot_count: int, device: torch.device) -> None:
+        self._device = device
+        self._states = {
+            layer: {
+                function: torch.empty(slot_count, *spec.shape, dtype=spec.dtype, device=device)
+                for function, spec in by_function.items()
+            }
+            for layer, by_function in specs.items()
+        }
+        self._free_slots = list(reversed(range(slot_count)))
         self._slots: dict[int, int] = {}
 
-    def swaps_for(self, spans: Sequence[Span]) -> list[Swap]:
-        """Under these, one pass of the model advances the spans' states."""
-        alike: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    def install(self, model: torch.nn.Module) -> None:
+        """Changes a model in place, so that each recurrent layer reads and writes its own states here."""
+        for layer, states in self._states.items():
+            module = model.get_submodule(layer)
+            functions: dict[str, Callable[..., Any]] = {}
+            if CONVOLUTION in states:
+                functions[CONVOLUTION] = partial(_convolve, states[CONVOLUTION])
+            if DELTA_RULE in states:
+                functions[DELTA_RULE] = partial(_delta_rule, states[DELTA_RULE], called_function(module, DELTA_RULE))
+            override_functions(module, functions)
+
+    def begin_step(self, spans: Sequence[Span]) -> list[StateGroup]:
+        """Gives new sequences a cleared slot, and groups the spans by length. With no recurrent layer, it is idle."""
+        if not self._states:
+            return []
+        by_length: dict[int, list[tuple[int, int]]] = defaultdict(list)
         row = 0
         for span in spans:
             if span.key not in self._slots:
-                self._slots[span.key] = self._free.pop()
-            alike[span.end - span.start].append((row, self._slots[span.key]))
-            row += span.end - span.start
-        if fresh := [self._slots[span.key] for span in spans if not span.start]:
-            slots = upload(np.array(fresh), self._device)
-            for state in self._states:
-                state.index_fill_(0, slots, 0)
-        groups = [self._group(members, length) for length, members in alike.items()]
-        states = iter(self._states)  # In the order of the calls, as the survey saw them.
-        return recurrent_swaps(self._sources, partial(_convolve, groups, states), partial(_delta_rule, groups, states))
+                self._slots[span.key] = self._free_slots.pop()
+            length = span.end - span.start
+            by_length[length].append((row, self._slots[span.key]))
+            row += length
+        fresh = [self._slots[span.key] for span in spans if span.start == 0]
+        if fresh:
+            self._clear(upload(np.array(fresh), self._device))
+        return [self._group(members, length) for length, members in by_length.items()]
 
     def release(self, key: int) -> None:
         if key in self._slots:
-            self._free.append(self._slots.pop(key))
+            self._free_slots.append(self._slots.pop(key))
 
-    def _group(self, members: list[tuple[int, int]], length: int) -> _Group:
+    def _clear(self, slots: Tensor) -> None:
+        for states in self._states.values():
+            for state in states.values():
+                state.index_fill_(0, slots, 0)
+
+    def _group(self, members: list[tuple[int, int]], length: int) -> StateGroup:
         first_rows, slots = np.array(members).T.copy()
-        return _Group(upload(first_rows[:, None] + np.arange(length), self._device), upload(slots, self._device))
+        rows = first_rows[:, None] + np.arange(length)
+        return StateGroup(upload(rows, self._device), upload(slots, self._device))
 
 
 def _convolve(
-    groups: list[_Group],
-    states: Iterator[Tensor],
+    state: Tensor,
     convolution: torch.nn.Conv1d,
     inputs: Tensor,
     cache: None,
     layer_index: int,
     activation: str | None = None,
-    **surveyed: object,
+    *,
+    paged_step: Step,
+    **probed: object,
 ) -> Tensor:
-    """`inputs` and the result are [1, channel, token]. A state is the last few inputs."""
-    state, tokens = next(states), inputs[0].T
+    """A causal convolution, whose state is the last few inputs. `inputs` and the result are [1, channel, token]."""
+    tokens = inputs[0].T
     taps = convolution.weight[:, 0].T.float().contiguous()
     output = tokens.new_empty(tokens.shape)
-    for rows, slots in groups:
+    for rows, slots in paged_step.state_groups:
         length = rows.shape[1]
         seen = torch.cat([state[slots], tokens[rows]], 1)
         state[slots] = seen[:, length:]
         total = seen[:, :length] * taps[0]
         for offset in range(1, len(taps)):
             total.addcmul_(seen[:, offset : offset + length], taps[offset])
-        output[rows] = (total if convolution.bias is None else total + convolution.bias).to(output.dtype)
-    return (transformers.activations.ACT2FN[activation](output) if activation else output).T[None]
+        if convolution.bias is not None:
+            total += convolution.bias
+        output[rows] = total.to(output.dtype)
+    if activation:
+        output = ACT2FN[activation](output)
+    return output.T[None]
 
 
 def _delta_rule(
-    groups: list[_Group],
-    states: Iterator[Tensor],
-    own: Callable[..., tuple[Tensor, Tensor]],
+    state: Tensor,
+    own: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
     g: Tensor,
     beta: Tensor,
-    **surveyed: object,
+    paged_step: Step,
+    **probed: object,
 ) -> tuple[Tensor, None]:
-    """The tensors are [1, token, head, ...]. A state is a matrix for each head."""
-    state, output = next(states), value.new_empty(value.shape)
-    for rows, slots in groups:
-        inputs, held = [each[0, rows] for each in (query, key, value, g, beta)], state.index_select(0, slots)
+    """The gated delta rule, whose state is a matrix for each head. The other tensors are [1, token, head, ...].
+
+    Prompts go through `own`, which is transformers' function.
+    """
+    output = value.new_empty(value.shape)
+    for rows, slots in paged_step.state_groups:
+        inputs = [tensor[0, rows] for tensor in (query, key, value, g, beta)]
+        held = state.index_select(0, slots)
         if rows.shape[1] == 1:
-            mixed = _advance(held, *(each[:, 0].float() for each in inputs))[:, None]
+            one_token = [tensor[:, 0].float() for tensor in inputs]
+            mixed = _decode_delta_rule(held, *one_token)[:, None]
         else:
             mixed, held = own(*inputs, initial_state=held, output_final_state=True, use_qk_l2norm_in_kernel=True)
         output[0, rows] = mixed.to(output.dtype)
@@ -147,12 +159,16 @@ def _delta_rule(
     return output, None
 
 
-def _advance(state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor) -> Tensor:
+def _decode_delta_rule(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rate: Tensor
+) -> Tensor:
     """One token for each sequence. States are large, so they are read once for key and query, and changed in place."""
     pair = torch.stack([key, query], 2).repeat_interleave(value.shape[1] // key.shape[1], 1)
     pair *= (pair.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
     key, query = pair.unbind(2)
-    recalled, answer = (pair @ state.mul_(log_decay.exp()[..., None, None])).unbind(2)
+    state.mul_(log_decay.exp()[..., None, None])
+    recalled, answer = (pair @ state).unbind(2)
     correction = (value - recalled) * rate[..., None]
     state.addcmul_(key[..., None], correction[:, :, None])
-    return (answer + (query * key).sum(-1, keepdim=True) * correction) / math.sqrt(key.shape[-1])
+    overlap = (query * key).sum(-1, keepdim=True)
+    return (answer + overlap * correction) / math.sqrt(key.shape[-1])

@@ -1,4 +1,4 @@
-"""Records work as CUDA graphs."""
+"""The paged path's kernels for a GPU: Triton for the layers, and CUDA graphs for decodes."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -6,12 +6,32 @@ from contextlib import contextmanager
 
 import torch
 
+from raysponse.backend.paged.forward import TORCH_KERNELS, Kernels
+from raysponse.backend.paged.fusion import FusedLayers
+from raysponse.backend.paged.graphs import Capture, Graphing
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    return triton_kernels(CudaCapture()) if device.type == "cuda" else TORCH_KERNELS
+
+
+def triton_kernels(capture: Capture) -> Kernels:
+    from raysponse.backend.cuda import triton_attention, triton_layers  # Only CUDA builds of torch bring Triton.
+
+    return Kernels(
+        attention=triton_attention.TritonAttention,
+        store=triton_layers.store,
+        fused=FusedLayers(triton_layers.rms_norm, triton_layers.swiglu, triton_layers.rotate),
+        graphing=Graphing(capture, triton_attention.decode_attention),
+    )
+
 
 class CudaCapture:
-    """Its graphs share one memory pool, so they must run one at a time and leave their results outside it."""
+    """Records work as CUDA graphs. They share one memory pool, so they run one at a time and leave no results in it."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what replays `work`, or raises if it can't be captured."""

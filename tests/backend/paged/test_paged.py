@@ -10,12 +10,11 @@ from tokenizers.models import WordLevel
 
 from backend.gpu_stand_ins import STAND_INS, decode_attention
 from backend.tiny_models import VOCABULARY, own_logits, tiny_model
-from raysponse.backend.cuda.graphs import Graphing
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.fusion import count_kinds
+from raysponse.backend.paged.graphs import Graphing
 from raysponse.backend.runner import ModelRunner
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.job import Job, Sampling
+from raysponse.core.job import Chunk, Job, Sampling
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import Span
 
@@ -84,7 +83,8 @@ def test_an_engine_that_runs_ahead_on_graphs_writes_the_model_s_own_tokens(model
         engine = Engine(ModelRunner(forward, 1), tokenizer, OPTIONS.max_sequences)
 
         async def write(job):
-            return [piece.token async for chunk in engine.generate(job) for piece in chunk.pieces]
+            chunks = [message async for message in engine.generate(job) if isinstance(message, Chunk)]
+            return [piece.token for chunk in chunks for piece in chunk.pieces]
 
         try:
             return await asyncio.gather(*map(write, jobs))
@@ -96,6 +96,25 @@ def test_an_engine_that_runs_ahead_on_graphs_writes_the_model_s_own_tokens(model
         while len(output) < job.max_tokens:
             output.append(int(own_logits(model, job.prompt + output).argmax()))
     assert asyncio.run(write_all()) == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("llama", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
+)
+def test_the_model_stays_its_own_even_during_a_step(model_type, settings):
+    model = tiny_model(model_type, **settings)
+    expected = own_logits(model, [5, 6, 7])
+    forward = paged_forward(model, OPTIONS, STAND_INS)
+    during = []
+
+    def run_the_original(module, inputs):
+        hook.remove()
+        during.append(own_logits(model, [5, 6, 7]))
+
+    hook = model.model.layers[1].register_forward_pre_hook(run_the_original)
+    logits = forward.logits([Span(0, JOB, [8, 9], 0, 2, [0])])
+    assert torch.equal(torch.stack(during), expected[None])
+    assert_follows(logits, model, [[8, 9]])
 
 
 def refuse(work):
@@ -117,15 +136,15 @@ def test_a_model_that_cannot_be_replayed_decodes_eagerly_and_says_why(model, cap
 @pytest.mark.parametrize(
     ("model_type", "settings", "fused"),
     [
-        ("llama", {}, {"gated MLPs": 2, "norms": 5, "rotary functions": 1}),
-        ("gemma3_text", {"head_dim": 8}, {"norms": 13, "rotary functions": 1}),  # GELU, and weights less one.
+        ("llama", {}, {"gated MLPs": 2, "norms": 5, "rotary embeddings": 2}),
+        ("gemma3_text", {"head_dim": 8}, {"norms": 13, "rotary embeddings": 2}),  # GELU, and weights less one.
         ("cohere", {}, {"gated MLPs": 2}),  # LayerNorm, and an interleaved rotation.
         ("gpt2", {}, {}),
     ],
 )
 def test_only_layers_that_compute_the_same_are_fused(model_type, settings, fused):
     forward = paged_forward(tiny_model(model_type, **settings), OPTIONS, replace(STAND_INS, graphing=None))
-    assert count_kinds(forward.swaps) == fused
+    assert forward.fused_layers == fused
 
 
 def test_a_fusion_that_only_the_trial_catches_is_dropped(model, caplog):

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -13,12 +14,13 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
-from raysponse.backend.cpu.support import INSTRUCTION_SETS
-from raysponse.backend.load import load_runner
+from raysponse.backend.cpu.forward import FusedForward
+from raysponse.backend.cpu.support import INSTRUCTION_SETS, unsupported_reason
+from raysponse.backend.load import load_forward, load_runner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 kernels = pytest.importorskip("raysponse.backend.cpu._kernels")
@@ -70,7 +72,7 @@ def random_model(config):
 
 
 def load(folder, options=OPTIONS):
-    return FusedForward(folder, AutoConfig.from_pretrained(folder), options)
+    return FusedForward(ModelSource(folder), AutoConfig.from_pretrained(folder), options)
 
 
 def random_tokens(count, seed=0):
@@ -138,7 +140,7 @@ def test_logits_equal_those_of_transformers(saved, name, options):
 
 def test_the_description_names_the_instruction_set_and_the_weights(saved, instruction_set, options):
     default = "int16" if instruction_set == "avx2" and options.dtype == "auto" else "bfloat16"
-    expected = f"fused CPU kernels ({instruction_set}, {options.quantize or default} weights)"
+    expected = f"{instruction_set}, {options.quantize or default} weights"
     assert load(saved("llama")[0], options).description == expected
 
 
@@ -267,24 +269,23 @@ def test_a_step_that_would_leave_its_memory_is_refused(saved, bad, message):
         ({"hidden_act": "gelu"}, "auto", "the activation is gelu"),
         ({"head_dim": 80}, "auto", "the head size is 80"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "auto", "the rope type is dynamic"),
-        ({"quantization_config": {"quant_method": "awq"}}, "auto", "the checkpoint is quantized"),
         ({}, "float32", "dtype is float32"),
         ({"dtype": "float16"}, "auto", "the checkpoint is not bfloat16 (set dtype to bfloat16 to round it)"),
         ({"dtype": "float16"}, "bfloat16", None),
     ],
 )
-def test_an_obstacle_is_named(changes, dtype, expected):
+def test_what_the_kernels_lack_is_named(changes, dtype, expected):
     assert unsupported_reason(configure(**changes), replace(OPTIONS, dtype=dtype)) == expected
 
 
-def test_missing_kernels_are_an_obstacle(monkeypatch):
+def test_missing_kernels_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, kernels.__name__, None)
     assert "not built" in unsupported_reason(configure(), OPTIONS)
 
 
 def test_the_build_succeeds_without_a_compiler(tmp_path):
     command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], env={**os.environ, "CC": "no-compiler"}, check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[3], env={**os.environ, "CC": "no-compiler"}, check=True)
     assert list(tmp_path.rglob("*.so")) == []
 
 
@@ -303,22 +304,31 @@ def test_a_float32_checkpoint_is_rounded_on_request(saved, tmp_path):
 
 
 def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
-    configure(hidden_act="gelu").save_pretrained(tmp_path)
+    random_model(configure(hidden_act="gelu")).save_pretrained(tmp_path)
     with pytest.raises(StartupError) as refusal:
         load_runner(tmp_path, replace(OPTIONS, device="cpu", quantize="int8"))
-    assert str(refusal.value) == "quantize is int8, which needs the tuned CPU path, but the activation is gelu."
+    assert str(refusal.value) == "quantize is int8, which needs the fused CPU path, but the activation is gelu."
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"num_hidden_layers": 4}, "has no model.layers.3"), ({"intermediate_size": 200}, "config.json implies")],
-)
-def test_a_checkpoint_that_contradicts_its_config_is_refused(saved, changes, message):
-    with pytest.raises(StartupError, match=message):
-        FusedForward(saved("llama")[0], configure(tie_word_embeddings=True, **changes), OPTIONS)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_model_passes_its_trial(saved, name, quantize):
+    options = replace(OPTIONS, device="cpu", threads=1, quantize=quantize, step_tokens=2)
+    assert load_forward(ModelSource(saved(name)[0]), options).path.startswith("the fused CPU path")
 
 
-def test_a_truncated_checkpoint_is_refused(tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(StartupError, match="can't be read"):
-        FusedForward(tmp_path, configure(), OPTIONS)
+def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
+    monkeypatch.setattr("raysponse.backend.cpu.weights._window", lambda config, layer: 1)
+    folder, expected = saved("llama")
+    options = replace(OPTIONS, device="cpu", threads=1)
+    forward, path, _ = load_forward(ModelSource(folder), options)
+    assert re.fullmatch(r"the paged path .*; not on the fused CPU path: a trial's logits were .* own", path)
+    assert relative_error(forward.logits([span(random_tokens(20))]), expected[19:20]) < 0.05
+    with pytest.raises(StartupError, match="needs the fused CPU path, but a trial's logits were"):
+        load_forward(ModelSource(folder), replace(options, quantize="int8"))
+
+
+def test_a_prompt_s_chunk_gets_as_many_logits_as_it_asks_for(saved):
+    folder, expected = saved("llama")
+    chunk = replace(span(random_tokens(600), end=40), scored=30)
+    assert relative_error(load(folder).logits([chunk]), expected[10:40]) < 0.02

@@ -12,11 +12,9 @@ import torch
 
 from backend import gpu_stand_ins
 from backend.tiny_models import tiny_model
-from raysponse.backend.cuda.capture import CudaCapture
-from raysponse.backend.paged.attention import BLOCK_TOKENS, Layer, TorchAttention, slots, store
+from raysponse.backend.cuda.kernels import CudaCapture, triton_kernels
+from raysponse.backend.paged.attention import BLOCK_SIZE, Layer, TorchAttention, slots, store
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.fusion import count_kinds
-from raysponse.backend.paged.kernels import triton_kernels
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
@@ -49,7 +47,7 @@ def test_the_triton_kernel_equals_torch(layer, dtype, tolerance, splits, monkeyp
     blocks = random.Random(0).sample(range(60), 60)
     ranges = [(0, 1), (150, 151), (0, 37), (15, 16), (16, 17), (61, 131)]
     spans = [Span(key, Job([], 1), [], start, end, blocks[key::6]) for key, (start, end) in enumerate(ranges)]
-    cache = torch.full((2, 60 * BLOCK_TOKENS, layer.kv_heads, layer.head_size), torch.nan)
+    cache = torch.full((2, 60 * BLOCK_SIZE, layer.kv_heads, layer.head_size), torch.nan)
     for span in spans:
         cache[:, slots(span, torch.arange(span.end).numpy())] = torch.randn(2, span.end, *cache.shape[2:])
     query = torch.randn(sum(end - start for start, end in ranges), layer.heads, layer.head_size)
@@ -83,7 +81,7 @@ def test_a_model_passes_its_trials_with_every_kernel(monkeypatch):
     kernels = triton_kernels(CudaCapture() if DEVICE.type == "cuda" else gpu_stand_ins.plain_call)
     model = tiny_model("llama", num_hidden_layers=1).to(DEVICE)
     forward = paged_forward(model, EngineOptions(cache_gib=0.001, max_sequences=8), kernels)
-    assert count_kinds(forward.swaps) == {"gated MLPs": 1, "norms": 3, "rotary functions": 1}
+    assert forward.fused_layers == {"gated MLPs": 1, "norms": 3, "rotary embeddings": 1}
     assert forward.graphs.sizes[:4] == [1, 2, 4, 8]
 
 
@@ -93,11 +91,11 @@ def test_sinks_pass_the_trial_with_every_kernel(monkeypatch):
     kernels = replace(triton_kernels(gpu_stand_ins.plain_call), graphing=None)
     model = tiny_model("gpt_oss", num_hidden_layers=1, head_dim=8, sliding_window=4, num_local_experts=4).to(DEVICE)
     forward = paged_forward(model, EngineOptions(cache_gib=0.001), kernels)
-    assert count_kinds(forward.swaps) == {"norms": 3}
+    assert forward.fused_layers == {"norms": 3}
 
 
 def test_the_gpu_check_passes_without_the_server_s_packages():
-    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    script = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
     absent = dict.fromkeys(["ray", "pydantic", "fastapi", "llguidance"])
     code = f"import runpy, sys; sys.modules.update({absent}); runpy.run_path({str(script)!r}, run_name='__main__')"
     command = [sys.executable, "-c", code, "--device", DEVICE.type, "--shape", "tiny"]

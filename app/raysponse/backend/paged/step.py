@@ -1,0 +1,31 @@
+"""What a model's layers need to know of the step that they are computing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from raysponse.backend.paged.attention import Attend, Layer, Store
+
+
+class StateGroup(NamedTuple):
+    """Spans of one length, whose recurrent states advance together. All of a step's decodes are one group."""
+
+    rows: Tensor  # [sequence, token], in the flat batch.
+    slots: Tensor  # [sequence], in the pool of states.
+
+
+class LayerCache(NamedTuple):
+    layer: Layer
+    keys_and_values: Tensor  # [2, slot, kv head, size]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One pass over a flat batch. transformers hands it down to every layer, as the keyword argument `paged_step`."""
+
+    caches: dict[object, LayerCache]  # By attention module.
+    slots: Tensor  # Where each token's key and value go in a cache.
+    store: Store
+    attend: Attend
+    state_groups: list[StateGroup]
