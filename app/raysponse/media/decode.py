@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Clip:
+    """The frames that were sampled from a video."""
+
     frames: list[Image.Image]
     times_s: list[float]
     duration_s: float
@@ -26,11 +28,22 @@ def image(data: bytes) -> Image.Image:
     """RGB, upright, and over white. Of an animation, the first frame."""
     with open_image(data) as opened:
         picture = ImageOps.exif_transpose(opened)
-        if picture.mode.startswith("I"):  # Pillow would clip 16 bits of grey to white.
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if picture.mode.startswith(("I", "F")):
+            picture = _as_eight_bits(picture)
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
+
+
+def _as_eight_bits(picture: Image.Image) -> Image.Image:
+    """Deep grey, which Pillow would clip. Only 16 bits have a known white, so otherwise the brightest pixel tells."""
+    if picture.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    grey = np.nan_to_num(np.array(picture, np.float32), copy=False, posinf=0, neginf=0)
+    brightest = float(grey.max())
+    white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
+    grey *= 255 / white
+    return Image.fromarray(grey.clip(0, 255, out=grey).round().astype(np.uint8))
 
 
 def audio(data: bytes, rate: int) -> NDArray[np.float32]:
@@ -57,9 +70,12 @@ def video(data: bytes, frames: int) -> Clip:
     if not index:
         raise ValueError(NOT_A_RECORDING)
     places = np.linspace(0, len(index) - 1, min(frames, len(index))).round().astype(int)
-    start, end = index[0][0], index[-1][0] + index[-1][1]
+    start = index[0][0]
+    end = index[-1][0] + index[-1][1]
+    wanted = [index[place][0] for place in places]
+    keys = [pts for pts, _, is_key in index if is_key]
     with open_recording(data) as container:
-        found = _frames_at(container, [index[at][0] for at in places], [pts for pts, _, is_key in index if is_key])
+        found = _frames_at(container, wanted, keys)
         pictures = {pts: frame.to_image().rotate(frame.rotation, expand=True) for pts, frame in found}
     if not pictures:
         raise ValueError(NOT_A_RECORDING)
@@ -67,16 +83,18 @@ def video(data: bytes, frames: int) -> Clip:
 
 
 def _frames_at(container: "InputContainer", wanted: list[int], keys: list[int]) -> Iterator[tuple[int, "VideoFrame"]]:
-    """It seeks wherever a key frame lets it skip some decoding."""
+    """The frames at the wanted times. It seeks wherever a key frame lets it skip some decoding."""
     stream = picture_stream(container)
     codec = stream.codec_context
     # Only the opening size has been checked, and a stream may change it. FFmpeg counts its padding too.
     codec.options = {"max_pixels": str((codec.width + 256) * (codec.height + 256))}
-    decoded, reached = container.decode(stream), wanted[0]
+    decoded = container.decode(stream)
+    reached = wanted[0]
     for pts in wanted:
         if any(reached < key <= pts for key in keys):
             container.seek(pts, stream=stream)
             decoded = container.decode(stream)
-        if frame := next((one for one in decoded if one.pts is not None and one.pts >= pts), None):
+        frame = next((one for one in decoded if one.pts is not None and one.pts >= pts), None)
+        if frame:
             reached = frame.pts or 0
             yield reached, frame

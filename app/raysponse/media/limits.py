@@ -20,11 +20,11 @@ class MediaLimits:
 
 
 class PastLimit(ValueError):
-    pass
+    """A file is readable, but larger than the deployment accepts."""
 
 
 def check(kind: Kind, data: bytes, limits: MediaLimits) -> None:
-    """Raises ValueError, with a sentence for the client."""
+    """Checks that a file decodes and is within the limits. It raises ValueError, with a sentence for the client."""
     if kind == "image":
         with open_image(data) as opened:
             size = opened.size
@@ -55,7 +55,7 @@ def has_soundtrack(data: bytes) -> bool:
 
 
 def _sound_seconds(data: bytes, limits: MediaLimits) -> float:
-    """By its samples, which can be many more than its timestamps admit."""
+    """The length of the sound by its samples, which can be many more than its timestamps admit."""
     seconds = 0.0
     with open_recording(data) as container:
         for frame in container.decode(audio=0) if container.streams.audio else ():

@@ -4,39 +4,31 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, ClassVar, NoReturn
+from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from raysponse.core.errors import ApiError
-from raysponse.core.request.settings import Settings
+from raysponse.core.request.body import GenerationBody
 from raysponse.core.request.turn import Turn
-from raysponse.core.wire import Wire
+from raysponse.core.wire import Wire, refuse, unsupported
 from raysponse.service.planning.plan import Plan
 from raysponse.service.service import Service
 
+__all__ = ["ChoicesBody", "refuse", "unsupported"]
+
 MAX_N = 16
 INPUT_PATH = re.compile(r"input($|[.\[])")
-
-
-def refuse(param: str, reason: str, code: str = "invalid_value") -> NoReturn:
-    raise ApiError(f"{param}: {reason}", param, code)
-
-
-def unsupported(param: str, advice: str = "") -> NoReturn:
-    refuse(param, f"This server does not support it. {advice}".rstrip(), "unsupported_parameter")
 
 
 class StreamOptions(Wire):
     include_usage: bool = False
 
 
-class ChoicesBody(Settings):
+class ChoicesBody(GenerationBody):
     input_field: ClassVar[str]  # What this protocol calls the service's `input`.
 
-    model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
-    prompt_cache_key: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N, validation_alias=AliasChoices("n", "n_cmpl"))] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

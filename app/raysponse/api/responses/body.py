@@ -3,62 +3,60 @@
 import sys
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from raysponse.core.errors import ApiError
+from raysponse.core.request.answer_format import TextOptions
 from raysponse.core.request.attachment import locate
-from raysponse.core.request.items import PART_TAGS, CompactionTrigger, Item
+from raysponse.core.request.body import DialogueBody, refuse_unless_neutral
+from raysponse.core.request.configuration import with_updates
+from raysponse.core.request.items import ITEM_TAGS, PART_TAGS, BuiltinCall, BuiltinResult, CompactionTrigger, Item
 from raysponse.core.request.mcp import McpServer, ToolOrServer
-from raysponse.core.request.settings import Settings
-from raysponse.core.request.tools import ToolChoice
 from raysponse.core.request.turn import Turn
-from raysponse.core.wire import JsonDict, Wire
+from raysponse.core.wire import JsonDict, Name, Wire, refuse
 
-# Ignoring one of these would answer another question than the one asked.
-REFUSED = ("prompt", "moderation", "multi_agent")
-LOGPROBS, ENCRYPTED = "message.output_text.logprobs", "reasoning.encrypted_content"
+# Ignoring one of these would answer another question than the one asked. Each has the values that ask for nothing.
+REFUSED = {
+    "prompt": (False,),
+    "multi_agent": (False,),
+    "n": (1,),
+    "best_of": (1,),
+    "add_special_tokens": (False,),
+    "web_search_options": (),
+    "functions": ([],),
+    "previous_input_messages": ([],),
+}
+LOGPROBS = "message.output_text.logprobs"
+ENCRYPTED = "reasoning.encrypted_content"
+BARE_PART_TYPES = PART_TAGS.keys() - ITEM_TAGS.keys()
 
 
 def _as_items(value: Any) -> Any:
     """A string, or a run of bare content parts, is a user message."""
 
     def is_part(entry: Any) -> bool:
-        return isinstance(entry, dict) and str(entry.get("type")) in PART_TAGS
+        return isinstance(entry, dict) and str(entry.get("type")) in BARE_PART_TYPES
 
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if not isinstance(value, list):
         return value
-    runs = ([{"role": "user", "content": list(run)}] if parts else run for parts, run in groupby(value, is_part))
-    return [item for run in runs for item in run]
+    items: list[Any] = []
+    for are_parts, run in groupby(value, is_part):
+        entries = list(run)
+        items += [{"role": "user", "content": entries}] if are_parts else entries
+    return items
 
 
-class TextFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str | None = None
-    description: str | None = None
-    json_schema: JsonDict | None = Field(None, alias="schema")
-    strict: bool | None = None
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("A schema goes with the type json_schema, and with no other")
-        return self
-
-    def ignored(self) -> Iterator[str]:
-        yield from super().ignored()
-        if self.description:
-            yield "description"
-
-    def echo(self) -> JsonDict:
-        return ({"name": "response"} if self.type == "json_schema" else {}) | self.wire()
-
-
-class TextOptions(Wire):
-    format: TextFormat = TextFormat(schema=None)
+def _link_builtin_results(items: list[Item]) -> list[Item]:
+    """A local shell's result has only an id, which may be its call's `id` in place of the `call_id`."""
+    calls = [item for item in items if isinstance(item, BuiltinCall)]
+    call_ids = {call.id: call.call_id for call in calls} | {call.call_id: call.call_id for call in calls}
+    for item in items:
+        if isinstance(item, BuiltinResult):
+            item.call_id = call_ids.get(item.call_id, item.call_id)
+    return items
 
 
 class ContextManagement(Wire):
@@ -66,39 +64,34 @@ class ContextManagement(Wire):
     compact_threshold: PositiveInt = sys.maxsize  # The model's context then decides.
 
 
-class ResponsesBody(Settings):
-    model: str | None = None
-    input: Annotated[list[Item], BeforeValidator(_as_items), BeforeValidator(locate)] = []
+class ResponsesBody(DialogueBody):
+    input: Annotated[
+        list[Item], AfterValidator(_link_builtin_results), BeforeValidator(_as_items), BeforeValidator(locate)
+    ] = []
     instructions: str | None = None
     stream: bool = False
     tools: list[ToolOrServer] = []
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
     max_tool_calls: NonNegativeInt | None = None
     text: TextOptions = TextOptions()
-    include: list[str] = []
+    include: Annotated[list[Name], Field(max_length=64)] = []
     metadata: dict[str, str] = {}
     store: bool = True
     background: bool = False
-    previous_response_id: str | None = None
-    conversation: str | None = None
-    prompt_cache_key: str | None = None
+    previous_response_id: Name | None = None
+    conversation: Name | None = None
+    safety_identifier: Name | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: list[ContextManagement] = []
 
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
-        for name in REFUSED:
-            if data.pop(name, False) is not False:
-                raise ApiError(f"{name}: This server does not support it.", name, "unsupported_parameter")
+        refuse_unless_neutral(data, REFUSED)
         if isinstance(data.get("conversation"), dict):
             data["conversation"] = data["conversation"].get("id", {})
         if data.get("conversation") and data.get("previous_response_id"):
-            raise ApiError(
-                "conversation: It can't be combined with previous_response_id.", "conversation", "invalid_value"
-            )
+            refuse("conversation", "It can't be combined with previous_response_id.")
         if data.get("background") is True and data.get("store") is False:
-            raise ApiError("background: It needs store to be true.", "background", "invalid_value")
+            refuse("background", "It needs store to be true.")
         return super().normalize(data)
 
     def ignored(self) -> Iterator[str]:
@@ -106,11 +99,10 @@ class ResponsesBody(Settings):
         yield from (f"include.{name}" for name in self.include if name not in (LOGPROBS, ENCRYPTED))
 
     def turn(self, tenant: str) -> Turn:
-        format = self.text.format
         items: list[Item] = [item for item in self.input if not isinstance(item, CompactionTrigger)]
         if any(isinstance(item, CompactionTrigger) for item in self.input[:-1]):
-            raise ApiError("input: A compaction_trigger must be the last item.", "input", "invalid_value")
-        return Turn(
+            refuse("input", "A compaction_trigger must be the last item.")
+        turn = Turn(
             model=self.model,
             items=items,
             settings=self,
@@ -120,7 +112,6 @@ class ResponsesBody(Settings):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             max_tool_calls=self.max_tool_calls,
-            schema={"type": "object"} if format.type == "json_object" else format.json_schema,
             logprobs=LOGPROBS in self.include,
             summary=None if self.reasoning.summary == "none" else self.reasoning.summary,
             encrypts_reasoning=ENCRYPTED in self.include,
@@ -137,6 +128,9 @@ class ResponsesBody(Settings):
             echo={
                 "metadata": self.metadata,
                 "prompt_cache_key": self.prompt_cache_key,
-                "text": {"format": format.echo()},
+                "text": {"format": self.text.format.echo()},
+                "safety_identifier": self.safety_identifier,
             },
+            **self.answer_fields(self.text.format.answer_fields()),
         )
+        return with_updates(self.continued(turn))

@@ -1,16 +1,18 @@
 """An image, sound, video or text file, as a part of a message or of a tool's result."""
 
 import base64
+import io
 import re
+import wave
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 from urllib.parse import unquote_to_bytes
 
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer
 
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Kind
-from raysponse.core.wire import JsonDict, Wire
+from raysponse.core.wire import JsonDict, Name, Wire, without_nulls
 
 KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 SPELLINGS: dict[str, str] = {name: kind for kind in KINDS for name in (f"input_{kind}", f"{kind}_url", kind)}
@@ -19,26 +21,33 @@ REMOTE = re.compile("https?://", re.IGNORECASE)
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
+class AudioFormat(Wire):
+    type: Name
+    sample_rate: Annotated[int, Field(ge=1, le=768_000)] | None = None
+
+
 class Attachment(Wire):
     type: Literal["input_image", "input_audio", "input_video", "input_file"]
     source: str = Field(repr=False)  # A data URL or base64 or, until it is fetched, a remote URL.
-    filename: str | None = None
-    format: str | None = None  # Only a label: the bytes decide.
+    filename: Name | None = None
+    format: Name | AudioFormat | None = None  # The bytes decide, unless they are raw samples.
     param: str = Field("input", exclude=True)  # Where the client wrote it.
 
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
         kind = SPELLINGS[data["type"]]
-        holders = (f"input_{kind}", f"{kind}_url", kind, f"{kind}_data", "url", "data", "source")
-        for nested in [data.pop(name) for name in holders if isinstance(data.get(name), dict)]:
-            data = {key: value for key, value in nested.items() if value is not None} | data
-        if "file_id" in data:
-            raise ValueError("file_id is not supported: send the file's bytes")
-        if len(sources := [data.pop(name) for name in holders if name in data]) != 1 or not isinstance(sources[0], str):
+        fields = _source_fields(kind)
+        for name in fields:
+            if isinstance(data.get(name), dict):
+                nested = without_nulls(data.pop(name))
+                data = nested | data
+        sources = [data.pop(name) for name in fields if name in data]
+        if len(sources) != 1 or not isinstance(sources[0], str):
             raise ValueError(f"It should hold one {kind}, as a data URL or base64 in {_field(kind)}")
+        source = sources[0]
         if kind == "file":
-            kind = next((one for one in KINDS if sources[0].startswith(f"data:{one}/")), kind)
-        return data | {"type": f"input_{kind}", "source": sources[0]}
+            kind = next((one for one in KINDS if source.startswith(f"data:{one}/")), kind)
+        return data | {"type": f"input_{kind}", "source": source}
 
     @model_serializer(mode="wrap")
     def _write(self, write: SerializerFunctionWrapHandler) -> JsonDict:
@@ -57,7 +66,16 @@ class Attachment(Wire):
 
     @cached_property
     def data(self) -> bytes:
-        head, _, body = self.source.partition(",") if self.source.startswith("data:") else (";base64", "", self.source)
+        data = self._decoded()
+        if isinstance(self.format, AudioFormat) and self.format.type == "audio/pcm" and self.format.sample_rate:
+            return _as_wav(data, self.format.sample_rate)
+        return data
+
+    def _decoded(self) -> bytes:
+        head = ";base64"
+        body = self.source
+        if body.startswith("data:"):
+            head, _, body = body.partition(",")
         if not head.endswith(";base64"):
             return unquote_to_bytes(body)
         try:
@@ -96,6 +114,32 @@ def locate(entries: Any, info: ValidationInfo) -> Any:
         return value | {key: visit(value[key], f"{path}.{key}") for key in ("content", "output") if key in value}
 
     return visit(entries, str(info.field_name))
+
+
+def file_id_of(part: JsonDict) -> str | None:
+    """The id in a part that names an uploaded file, and doesn't hold its bytes."""
+    kind = SPELLINGS.get(str(part.get("type")))
+    if not kind:
+        return None
+    fields = _source_fields(kind)
+    places = [part, *(part[name] for name in fields if isinstance(part.get(name), dict))]
+    if any(isinstance(place.get(name), str) for place in places for name in fields):
+        return None
+    return next((str(place["file_id"]) for place in places if place.get("file_id")), None)
+
+
+def _as_wav(samples: bytes, rate: int) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setnchannels(1)
+        writer.setsampwidth(2)
+        writer.setframerate(rate)
+        writer.writeframes(samples)
+    return file.getvalue()
+
+
+def _source_fields(kind: str) -> tuple[str, ...]:
+    return (f"input_{kind}", f"{kind}_url", kind, f"{kind}_data", "url", "data", "source")
 
 
 def _field(kind: str) -> str:

@@ -1,14 +1,18 @@
 """The items of a conversation, in the shape of the Responses API."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Tag
+from pydantic import BeforeValidator, Field, Tag, model_validator
 
-from raysponse.core.request.attachment import SPELLINGS, Attachment
+from raysponse.core.request.answer_format import TextOptions
+from raysponse.core.request.attachment import SPELLINGS, Attachment, file_id_of
 from raysponse.core.request.mcp import ListedTool
-from raysponse.core.request.tools import Tool
-from raysponse.core.wire import JsonDict, Wire, by_type
+from raysponse.core.request.tools import Tool, ToolUpdate
+from raysponse.core.wire import CallId, JsonDict, Name, Wire, by_type
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Text(Wire):
@@ -25,19 +29,72 @@ class Refusal(Wire):
         return self.refusal
 
 
+def _as_parts(value: Any) -> Any:
+    return [Text(text=value)] if isinstance(value, str) else value
+
+
 TEXT_TAGS = {
     **dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), "Text"),
     "refusal": "Refusal",
 }
-PART_TAGS = TEXT_TAGS | dict.fromkeys(SPELLINGS, "Attachment")
 TextPart = Annotated[Annotated[Text, Tag("Text")] | Annotated[Refusal, Tag("Refusal")], by_type("a part", TEXT_TAGS)]
+Content = Annotated[list[TextPart], BeforeValidator(_as_parts)]
+
+
+class Thinking(Wire):
+    """Reasoning within an assistant's message, where other providers put it."""
+
+    type: Literal["thinking", "reasoning"]
+    thinking: Content = []
+
+    @classmethod
+    def normalize(cls, data: JsonDict) -> JsonDict:
+        for name in ("reasoning", "text"):
+            if name in data and "thinking" not in data:
+                data["thinking"] = data.pop(name)
+        return data
+
+    @property
+    def text(self) -> str:
+        return text_of(self.thinking)
+
+
+class Unreadable(Wire):
+    """A part whose contents only another provider has or can decrypt. It is reported, and a file leaves a note."""
+
+    type: Name
+    param: str = Field("input", exclude=True)  # Where the client wrote it.
+
+    @property
+    def is_file(self) -> bool:
+        return self.type in SPELLINGS
+
+    @property
+    def text(self) -> str:
+        if self.type in ENCRYPTED_PART_TYPES:
+            return ""
+        return f"[{SPELLINGS.get(self.type, 'video')}, not available]"
+
+    def ignored(self) -> Iterator[str]:
+        yield "file_id" if self.is_file else self.type
+
+
+ENCRYPTED_PART_TYPES = ("redacted_thinking", "encrypted_content")
+PART_TAGS = {
+    **TEXT_TAGS,
+    **dict.fromkeys(SPELLINGS, "Attachment"),
+    **dict.fromkeys(("thinking", "reasoning"), "Thinking"),
+    **dict.fromkeys(("input_video_reference", *ENCRYPTED_PART_TYPES), "Unreadable"),
+}
 Part = Annotated[
-    Annotated[Text, Tag("Text")] | Annotated[Refusal, Tag("Refusal")] | Annotated[Attachment, Tag("Attachment")],
-    by_type("a part", PART_TAGS),
+    Annotated[Text, Tag("Text")]
+    | Annotated[Refusal, Tag("Refusal")]
+    | Annotated[Attachment, Tag("Attachment")]
+    | Annotated[Thinking, Tag("Thinking")]
+    | Annotated[Unreadable, Tag("Unreadable")],
+    by_type("a part", PART_TAGS, special=lambda part: "Unreadable" if file_id_of(part) else None),
 ]
-STRING_AS_TEXT = BeforeValidator(lambda value: [Text(text=value)] if isinstance(value, str) else value)
-Content = Annotated[list[TextPart], STRING_AS_TEXT]
-MixedContent = Annotated[list[Part], STRING_AS_TEXT]
+MixedContent = Annotated[list[Part], BeforeValidator(_as_parts)]
 
 
 def is_medium(part: Part) -> bool:
@@ -48,16 +105,50 @@ def text_of(content: Iterable[Part]) -> str:
     return "\n".join(part.text for part in content)
 
 
+def _as_json_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+Arguments = Annotated[str, BeforeValidator(_as_json_text)]  # JSON text, which many clients replay as an object.
+
+
 class BaseItem(Wire):
-    id: str | None = None
-    status: str | None = None
+    id: Name | None = None
+    status: Name | None = None
 
 
 class Message(BaseItem):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    name: str | None = None  # The speaker's.
+    name: Name | None = None  # The speaker's.
     content: MixedContent
+
+
+class AgentMessage(BaseItem):
+    """What one agent of a team wrote to another."""
+
+    type: Literal["agent_message"]
+    author: Name | None = None
+    recipient: Name | None = None
+    content: MixedContent
+
+
+class TimeReminder(BaseItem):
+    type: Literal["current_time_reminder"]
+    current_time: Name
+
+
+class ReasoningUpdate(Wire):
+    effort: Effort | None = None
+
+
+class ConfigurationUpdate(BaseItem):
+    """A change of effort, format or tools, which holds until a later one."""
+
+    type: Literal["configuration_update"]
+    reasoning: ReasoningUpdate | None = None
+    text: TextOptions | None = None
+    tools: ToolUpdate | None = None
 
 
 class Reasoning(BaseItem):
@@ -73,81 +164,144 @@ class Reasoning(BaseItem):
 
 class Call(BaseItem):
     type: Literal["function_call"] = "function_call"
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str = "{}"
+    call_id: CallId
+    name: Name
+    namespace: Name | None = None
+    arguments: Arguments = "{}"
 
 
 class CustomCall(BaseItem):
     type: Literal["custom_tool_call"] = "custom_tool_call"
-    call_id: str
-    name: str
-    namespace: str | None = None
+    call_id: CallId
+    name: Name
+    namespace: Name | None = None
     input: str = ""
 
 
 class Result(BaseItem):
     type: Literal["function_call_output", "custom_tool_call_output"] = "function_call_output"
-    call_id: str
+    call_id: CallId = ""  # None is needed with a name: a tool may speak without having been called.
+    name: Name | None = None
+    namespace: Name | None = None
     output: MixedContent
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if "call_id" not in self.model_fields_set and not self.name:
+            raise ValueError("It needs a call_id or a name")
+        return self
+
+
+# For each call of a tool that is built into another provider's models, the fields that are its arguments.
+BUILTIN_ARGUMENTS = {
+    "shell_call": ("action",),
+    "local_shell_call": ("action",),
+    "apply_patch_call": ("operation",),
+    "computer_call": ("action", "actions"),
+    "clock_call": (),
+    "program": ("code",),
+    "video_metadata_call": ("video_id", "file_id"),
+    "video_read_call": ("video_id", "file_id", "start_seconds", "end_seconds", "modalities", "frames"),
+}
+
+
+class BuiltinCall(BaseItem):
+    """A past call of such a tool. The model sees it as a function's."""
+
+    type: Name
+    call_id: CallId
+
+    @property
+    def name(self) -> str:
+        return self.type.removesuffix("_call")
+
+    @property
+    def arguments(self) -> JsonDict:
+        fields = self.model_extra or {}
+        return {name: fields[name] for name in BUILTIN_ARGUMENTS[self.type] if name in fields}
+
+    def ignored(self) -> Iterator[str]:
+        yield from (name for name in super().ignored() if name not in self.arguments)
+
+
+class BuiltinResult(BaseItem):
+    type: Name
+    call_id: CallId
+    output: Any = None
+    result: Any = None  # A program's.
+
+    @classmethod
+    def normalize(cls, data: JsonDict) -> JsonDict:
+        if data["type"] == "local_shell_call_output" and "id" in data:
+            data.setdefault("call_id", data["id"])
+        return data
+
+    @property
+    def holds_media(self) -> bool:
+        """Screenshots and frames are for a tool that no model here is given, so only a note stands for them."""
+        return self.type in ("computer_call_output", "video_read_call_output") and isinstance(self.output, dict)
+
+    def ignored(self) -> Iterator[str]:
+        yield from super().ignored()
+        if self.holds_media:
+            yield f"{self.type}.output"
 
 
 class SearchCall(BaseItem):
     type: Literal["tool_search_call"]
-    call_id: str = ""  # A search that another provider ran itself has none.
-    execution: str = "client"
+    call_id: CallId = ""  # A search that another provider ran itself has none.
+    execution: Name = "client"
     arguments: Any = {}
 
 
 class SearchResult(BaseItem):
     type: Literal["tool_search_output"]
-    call_id: str = ""
-    execution: str = "client"
+    call_id: CallId = ""
+    execution: Name = "client"
     tools: list[Tool]
 
 
 class AddedTools(BaseItem):
     type: Literal["additional_tools"]
-    role: str = "developer"
+    role: Name = "developer"
     tools: list[Tool]
 
 
 class McpListing(BaseItem):
     type: Literal["mcp_list_tools"] = "mcp_list_tools"
-    server_label: str
+    server_label: Name
     tools: list[ListedTool]
     error: str | None = None
 
 
 class McpApprovalRequest(BaseItem):
     type: Literal["mcp_approval_request"]
-    id: str
-    server_label: str
-    name: str
-    arguments: str = "{}"
+    id: Name
+    server_label: Name
+    name: Name
+    arguments: Arguments = "{}"
 
 
 class McpApproval(BaseItem):
     type: Literal["mcp_approval_response"]
-    approval_request_id: str
+    approval_request_id: Name
     approve: bool
     reason: str | None = None
 
 
 class McpCall(BaseItem):
     type: Literal["mcp_call"]
-    server_label: str
-    name: str
-    arguments: str = "{}"
-    approval_request_id: str | None = None
+    server_label: Name
+    name: Name
+    arguments: Arguments = "{}"
+    approval_request_id: Name | None = None
     output: str | None = None
     error: JsonDict | str | None = None
 
 
 class Reference(BaseItem):
     type: Literal["item_reference"] = "item_reference"
-    id: str
+    id: Name
 
 
 class Compaction(BaseItem):
@@ -160,17 +314,26 @@ class CompactionTrigger(BaseItem):
 
 
 class HostedCall(BaseItem):
-    """What another provider's own tools did earlier in this conversation."""
+    """What another provider did by itself earlier in this conversation. It is ignored and reported."""
 
-    type: str
+    type: Name
 
     def ignored(self) -> Iterator[str]:
         yield self.type
 
 
-HOSTED_TYPES = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+HOSTED_TYPES = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "reasoning_deadline",
+)
 ITEM_TAGS = {
     "message": "Message",
+    "agent_message": "AgentMessage",
+    "current_time_reminder": "TimeReminder",
+    "configuration_update": "ConfigurationUpdate",
     "reasoning": "Reasoning",
     "function_call": "Call",
     "function_call_output": "Result",
@@ -186,14 +349,28 @@ ITEM_TAGS = {
     "item_reference": "Reference",
     "compaction": "Compaction",
     "compaction_trigger": "CompactionTrigger",
+    **dict.fromkeys(BUILTIN_ARGUMENTS, "BuiltinCall"),
+    **{f"{call}_output": "BuiltinResult" for call in BUILTIN_ARGUMENTS},
     **dict.fromkeys(HOSTED_TYPES, "HostedCall"),
 }
+
+
+def _bare_id_tag(item: JsonDict) -> str | None:
+    keys = [key for key, value in item.items() if value is not None]
+    return "Reference" if keys == ["id"] else None
+
+
 Item = Annotated[
     Annotated[Message, Tag("Message")]
+    | Annotated[AgentMessage, Tag("AgentMessage")]
+    | Annotated[TimeReminder, Tag("TimeReminder")]
+    | Annotated[ConfigurationUpdate, Tag("ConfigurationUpdate")]
     | Annotated[Reasoning, Tag("Reasoning")]
     | Annotated[Call, Tag("Call")]
     | Annotated[CustomCall, Tag("CustomCall")]
     | Annotated[Result, Tag("Result")]
+    | Annotated[BuiltinCall, Tag("BuiltinCall")]
+    | Annotated[BuiltinResult, Tag("BuiltinResult")]
     | Annotated[SearchCall, Tag("SearchCall")]
     | Annotated[SearchResult, Tag("SearchResult")]
     | Annotated[AddedTools, Tag("AddedTools")]
@@ -205,7 +382,7 @@ Item = Annotated[
     | Annotated[Compaction, Tag("Compaction")]
     | Annotated[CompactionTrigger, Tag("CompactionTrigger")]
     | Annotated[HostedCall, Tag("HostedCall")],
-    by_type("an item", ITEM_TAGS, default="message"),
+    by_type("an item", ITEM_TAGS, default="message", special=_bare_id_tag),
 ]
 
 
@@ -214,12 +391,19 @@ def attachments_of(items: Iterable[Item]) -> list[Attachment]:
 
 
 def with_attachments(items: Iterable[Item], change: Callable[[Attachment], list[Part]]) -> list[Item]:
+    """The items, with each attachment replaced by the parts that `change` gives for it."""
+
     def changed(item: Item) -> Item:
-        parts = [new for part in _parts_of(item) for new in (change(part) if isinstance(part, Attachment) else [part])]
-        return item.model_copy(update={"content" if isinstance(item, Message) else "output": parts})
+        parts: list[Part] = []
+        for part in _parts_of(item):
+            parts += change(part) if isinstance(part, Attachment) else [part]
+        field = "output" if isinstance(item, Result) else "content"
+        return item.model_copy(update={field: parts})
 
     return [changed(item) if attachments_of([item]) else item for item in items]
 
 
 def _parts_of(item: Item) -> list[Part]:
-    return item.content if isinstance(item, Message) else item.output if isinstance(item, Result) else []
+    if isinstance(item, Message | AgentMessage):
+        return item.content
+    return item.output if isinstance(item, Result) else []

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, model_validator
 
 from raysponse.core.job import ORDER
-from raysponse.core.request import settings_aliases as spellings
+from raysponse.core.request import settings_aliases as aliases
+from raysponse.core.request.answer_format import Schema, Source
+from raysponse.core.request.items import Effort
 from raysponse.core.request.settings_values import (
     Bias,
     Count,
-    Document,
     Dry,
-    Effort,
     NotNegative,
     Penalty,
     Positive,
@@ -21,8 +21,9 @@ from raysponse.core.request.settings_values import (
     ReasoningOptions,
     Sampler,
     Share,
-    Source,
     Stops,
+    TokenIds,
+    TokenLimit,
     Variables,
     Xtc,
 )
@@ -36,10 +37,18 @@ def _named(*names: str) -> Any:
     return Field(validation_alias=AliasChoices(*names))
 
 
-BUDGET_NAMES = ("reasoning_budget_tokens", "thinking_budget_tokens", "reasoning_budget", "thinking_budget")
+BUDGET_NAMES = (
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+    "reasoning_budget",
+    "thinking_budget",
+    "thinking_token_budget",
+)
 
 
 class Settings(Wire):
+    """One layer of settings: a request's, a deployment's or a profile's."""
+
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
     top_p: Share = 0.95
     min_p: Share = 0.05
@@ -61,11 +70,11 @@ class Settings(Wire):
     logit_bias: Bias = {}
     seed: int | None = None
     stop: Stops = []
-    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1024)] = []
+    stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     max_output_tokens: Annotated[
-        int | None, Field(ge=1), _named("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
+        TokenLimit, _named("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
     ] = None
 
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
@@ -80,7 +89,7 @@ class Settings(Wire):
     prefill_assistant: str | Prefill | None = None
     skip_chat_parsing: bool = False
     grammar: Source | None = None
-    json_schema: Document | None = None
+    json_schema: Schema | None = None
 
     _sent: frozenset[str] = frozenset()
 
@@ -94,7 +103,7 @@ class Settings(Wire):
 
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
-        return spellings.normalize(data, Settings)
+        return aliases.normalize(data, Settings)
 
     def given(self) -> JsonDict:
         """The settings that were set, by name, with `reasoning`'s among them."""
@@ -109,8 +118,11 @@ class Settings(Wire):
         """How the sender wrote a setting."""
         if name == "reasoning_effort" and self.reasoning.effort:
             return "reasoning.effort"
-        inner = {"reasoning_budget_tokens": "reasoning.max_tokens", "chat_template_kwargs": "enable_thinking"}
-        return next((one for one in spellings.names_of(Settings, name) if one in self._sent), inner.get(name, name))
+        for spelling in aliases.names_of(Settings, name):
+            if spelling in self._sent:
+                return spelling
+        nested = {"reasoning_budget_tokens": "reasoning.max_tokens", "chat_template_kwargs": "enable_thinking"}
+        return nested.get(name, name)
 
     def ignored(self) -> Iterator[str]:
         yield from super().ignored()

@@ -3,12 +3,11 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field
-from pydantic_core import to_json
 
-from raysponse.core.request.items import Content
-from raysponse.core.wire import JsonDict, Wire
+from raysponse.core.request.answer_format import within_size
+from raysponse.core.request.items import Content, Effort
+from raysponse.core.wire import JsonDict, Wire, without_nulls
 
-MAX_DOCUMENT_BYTES = 1 << 20
 BAN = -100.0
 SAMPLER_ALIASES = {"typ_p": "typical_p", "temp": "temperature"}
 # What the server itself gives a template, or its renderer.
@@ -18,18 +17,13 @@ RESERVED_VARIABLES = (
 )
 
 
-def _within_size(value: str | JsonDict) -> str | JsonDict:
-    if len(value.encode() if isinstance(value, str) else to_json(value)) > MAX_DOCUMENT_BYTES:
-        raise ValueError("Input should be at most 1 MiB")
-    return value
-
-
 def _only_variables(variables: JsonDict) -> JsonDict:
-    if name := next((name for name in RESERVED_VARIABLES if name in variables), None):
-        raise ValueError(f"The variable {name} can't be replaced")
+    for name in RESERVED_VARIABLES:
+        if name in variables:
+            raise ValueError(f"The variable {name} can't be replaced")
     if not isinstance(variables.get("enable_thinking"), bool | None):
         raise ValueError("enable_thinking should be true or false")
-    return {name: value for name, value in variables.items() if value is not None}
+    return without_nulls(variables)
 
 
 def _as_bias(value: Any) -> Any:
@@ -50,12 +44,21 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _without_empty(stops: list[str]) -> list[str]:
+    """Forms send an empty string for a box that was left blank."""
+    return [stop for stop in stops if stop]
+
+
+def _unlimited_as_none(value: Any) -> Any:
+    """To llama.cpp, -1 is no limit and -2 is the rest of the context."""
+    return None if type(value) is int and value in (-1, -2) else value
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=-1)]  # -1 is all, or off.
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ReasoningFormat = Literal["auto", "deepseek", "none", "deepseek-legacy", "hidden"]
 Sampler = Annotated[
     Literal[
@@ -64,17 +67,20 @@ Sampler = Annotated[
     AfterValidator(lambda name: SAMPLER_ALIASES.get(name, name)),
 ]
 Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64), BeforeValidator(_as_list)
+    list[Annotated[str, Field(max_length=256)]],
+    Field(max_length=64),
+    AfterValidator(_without_empty),
+    BeforeValidator(_as_list),
 ]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=1024)]
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_unlimited_as_none)]
 Bias = Annotated[
     dict[str, Annotated[float, Field(ge=-100, le=100)]],
     Field(max_length=1024),
     AfterValidator(_by_token_id),
     BeforeValidator(_as_bias),
 ]
-Source = Annotated[str, AfterValidator(_within_size)]
-Document = Annotated[JsonDict, AfterValidator(_within_size)]
-Variables = Annotated[Document, AfterValidator(_only_variables)]
+Variables = Annotated[JsonDict, AfterValidator(within_size), AfterValidator(_only_variables)]
 
 
 class Dry(Wire):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Tag, model_validator
 
-from raysponse.core.wire import JsonDict, Wire, by_type
+from raysponse.core.wire import JsonDict, Name, Wire, by_type, without_nulls
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -14,11 +14,11 @@ def _flattened(data: JsonDict, *keys: str) -> JsonDict:
     """Chat Completions nests a thing's fields under the name of its type."""
     for key in keys:
         if isinstance(data.get(key), dict):
-            data.update({name: value for name, value in data.pop(key).items() if value is not None})
+            data.update(without_nulls(data.pop(key)))
     return data
 
 
-class Declared(Wire):
+class NamedTool(Wire):
     name: ToolName
     description: str | None = None
     defer_loading: bool | None = None
@@ -28,13 +28,15 @@ class Declared(Wire):
         return _flattened(data, "function", "custom")
 
 
-class Function(Declared):
+class Function(NamedTool):
     type: Literal["function"] = "function"
     parameters: JsonDict | None = None
     strict: bool | None = None
 
 
 class InputFormat(Wire):
+    """Free text, or text that follows a regex or a Lark grammar."""
+
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["regex", "lark"] | None = None
     definition: Annotated[str, Field(max_length=1 << 20)] | None = None
@@ -50,7 +52,9 @@ class InputFormat(Wire):
         return self
 
 
-class Custom(Declared):
+class Custom(NamedTool):
+    """A tool whose input is one string."""
+
     type: Literal["custom"]
     format: InputFormat | None = None
 
@@ -69,38 +73,71 @@ class Namespace(Wire):
 
 
 class ToolSearch(Wire):
+    """A tool with which the model asks the client for more tools."""
+
     type: Literal["tool_search"]
     execution: Literal["client"]
     description: str | None = None
     parameters: JsonDict | None = None
 
 
-class WebSearch(Wire):
-    """Accepted and ignored, because Codex always sends one."""
+class HostedTool(Wire):
+    """A tool that only another provider can run, or that only its models are trained to call.
 
-    type: str
+    Clients send these beside their own tools, so it is ignored and reported. It may be stored in an item, and so
+    keeps no options, which can hold secrets.
+    """
+
+    type: Name
+    server_label: Name | None = None
+    execution: Name | None = None
+
+    @classmethod
+    def normalize(cls, data: JsonDict) -> JsonDict:
+        return {name: value for name, value in data.items() if name in cls.model_fields}
 
     def ignored(self) -> Iterator[str]:
         yield self.type
 
 
-WEB_SEARCH_TYPES = ("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11")
-TOOL_TAGS = {"function": "Function", "custom": "Custom", "namespace": "Namespace", "tool_search": "ToolSearch"}
+HOSTED_TOOL_TYPES = (
+    *("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11"),
+    *("file_search", "code_interpreter", "image_generation", "programmatic_tool_calling", "clock", "video_read"),
+    *("computer", "computer_use", "computer_use_preview", "shell", "local_shell", "apply_patch"),
+)
+TOOL_TAGS = {
+    "function": "Function",
+    "custom": "Custom",
+    "namespace": "Namespace",
+    "tool_search": "ToolSearch",
+    "mcp": "HostedTool",  # In an item. Among a request's own tools it is an McpServer.
+    **dict.fromkeys(HOSTED_TOOL_TYPES, "HostedTool"),
+}
+
+
+def hosted_search_tag(data: JsonDict) -> str | None:
+    """A search that the provider runs is hosted. Without it, the deferred tools are all shown."""
+    is_hosted = data.get("type") == "tool_search" and data.get("execution") in (None, "server")
+    return "HostedTool" if is_hosted else None
+
+
 Tool = Annotated[
     Annotated[Function, Tag("Function")]
     | Annotated[Custom, Tag("Custom")]
     | Annotated[Namespace, Tag("Namespace")]
     | Annotated[ToolSearch, Tag("ToolSearch")]
-    | Annotated[WebSearch, Tag("WebSearch")],
-    by_type("a tool", TOOL_TAGS | dict.fromkeys(WEB_SEARCH_TYPES, "WebSearch"), default="function"),
+    | Annotated[HostedTool, Tag("HostedTool")],
+    by_type("a tool", TOOL_TAGS, default="function", special=hosted_search_tag),
 ]
 
 
 class Chosen(Wire):
-    type: str
-    name: str | None = None
-    namespace: str | None = None
-    server_label: str | None = None
+    """A reference to a tool, to a namespace or to an MCP server."""
+
+    type: Name
+    name: Name | None = None
+    namespace: Name | None = None
+    server_label: Name | None = None
 
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
@@ -115,3 +152,16 @@ class Choice(Chosen):
 
 
 ToolChoice = Literal["auto", "none", "required"] | Choice
+
+
+class ToolUpdateEntry(Wire):
+    definition: Tool | None = None
+    reference: Chosen | None = None
+
+
+class ToolUpdate(Wire):
+    """A change to the tools, part of the way through a conversation."""
+
+    replace: list[ToolUpdateEntry] | None = None
+    add: list[ToolUpdateEntry] | None = None
+    remove: list[Chosen] | None = None

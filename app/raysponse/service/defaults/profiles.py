@@ -16,7 +16,7 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config
 
 
 class Match(Wire):
-    """All must hold. A family alone proves little: many makers share one syntax."""
+    """The conditions on a model, which must all hold. A family alone proves little: many makers share one syntax."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -34,6 +34,8 @@ class Match(Wire):
 
 
 class ProfileSet(Wire):
+    """A package: one maker's profiles, and which is used when."""
+
     model_config = ConfigDict(extra="forbid")
 
     name: str
@@ -48,8 +50,9 @@ class ProfileSet(Wire):
         return f"{self.name}/{name}", self.profiles[name]
 
     def is_for(self, checkpoint: ModelSource, family: str) -> bool:
-        """A checkpoint that states other values was tuned further, and knows better."""
-        stated, recommended = checkpoint.generation_config, self.profiles[self.default].given()
+        """Whether it applies unnamed. A checkpoint that states other values was tuned further, and knows better."""
+        stated = checkpoint.generation_config
+        recommended = self.profiles[self.default].given()
         agrees = all(stated.get(name) in (None, value) for name, value in recommended.items())
         return agrees and self.match is not None and self.match.holds(checkpoint, family)
 
@@ -69,7 +72,8 @@ def named(choice: str) -> ProfileSet | None:
     if choice == NO_PROFILE:
         return None
     name, _, profile = choice.partition("/")
-    if not (package := packages().get(name)):
+    package = packages().get(name)
+    if not package:
         raise StartupError(f"defaults.profile: {name!r} is not one of {', '.join([*packages(), NO_PROFILE])}.")
     if not profile:
         return package

@@ -1,6 +1,6 @@
 """Each setting takes the first value found: in the request, the deployment, the package, or its fallback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -13,7 +13,7 @@ from raysponse.core.model_source import ModelSource
 from raysponse.core.request.items import text_of
 from raysponse.core.request.settings import NAMES, Settings
 from raysponse.core.request.settings_values import Prefill
-from raysponse.core.wire import JsonDict, read
+from raysponse.core.wire import JsonDict, read, refuse
 from raysponse.prompt.capabilities import check_template
 from raysponse.prompt.dry_breakers import Breakers
 from raysponse.prompt.options import PromptOptions
@@ -25,6 +25,8 @@ LARGEST_COUNT = 2**31 - 1  # More than any context or vocabulary, and it fits a 
 
 @dataclass(frozen=True)
 class Resolved:
+    """The settings that apply to one request, and where each came from."""
+
     settings: Settings
     sources: dict[str, str]  # A setting that isn't here has its fallback.
     profile: str | None
@@ -85,8 +87,6 @@ def sampling_of(settings: Settings, dry_breakers: tuple[tuple[int, ...], ...]) -
     )
 
 
-__all__ = ["Defaults", "Resolved", "check_defaults"]
-
 Layer = tuple[str, JsonDict]  # Its source, and the settings that it gives.
 PREFILL = "prefill_assistant"
 # A layer that gives the key hides these in the layers under it.
@@ -118,7 +118,7 @@ def check_defaults(deployment: JsonDict) -> DeploymentDefaults:
 
 
 class Defaults:
-    """One model's."""
+    """One model's layers of settings, which lie under a request's."""
 
     def __init__(
         self,
@@ -133,7 +133,8 @@ class Defaults:
         self._deployment = own.given()
         self._enabled = None if own.reasoning_enabled == "auto" else own.reasoning_enabled
         self._package = profiles.named(own.profile) if own.profile else profiles.matching(checkpoint, family_name)
-        self._allows_templates, self._reasons = allow_request_templates, reasons
+        self._allows_templates = allow_request_templates
+        self._reasons = reasons
         self._tokenizer_file = checkpoint.folder / "tokenizer.json"
         self._vocabulary_size: int = (
             checkpoint.config.get("vocab_size") or Tokenizer.from_file(str(self._tokenizer_file)).get_vocab_size()
@@ -146,7 +147,9 @@ class Defaults:
 
     def resolve(self, request: Settings, completion: bool = False) -> Resolved:
         asked = request.given()
-        given, deployment = (_without(one, CHAT_ONLY if completion else ()) for one in (asked, self._deployment))
+        unused = CHAT_ONLY if completion else ()
+        given = _without(asked, unused)
+        deployment = _without(self._deployment, unused)
         if given.get("chat_template") and not self._allows_templates:
             message = "chat_template: This deployment takes no template from a request, since a template is code."
             raise ApiError(message, "chat_template", "unsupported_parameter")
@@ -162,18 +165,21 @@ class Defaults:
         values, sources = _merge([(source, aligned(layer, thinking)) for source, layer in layers])
         if thinking is False and not completion and BUDGET not in values:
             by_request = given.get(PREFILL) or settle(given, {}, None) is False
-            values[BUDGET], sources[BUDGET] = 0, "request" if by_request else "deployment"
+            values[BUDGET] = 0
+            sources[BUDGET] = "request" if by_request else "deployment"
         settings = Settings().model_copy(update=values)
-        self._check_bias(settings)
+        self._check_tokens("logit_bias", map(int, settings.logit_bias))
+        self._check_tokens("stop_token_ids", settings.stop_token_ids)
         is_unlimited = settings.reasoning_budget_tokens < 0 or completion or not self._reasons
         breakers = self._breakers.tokens(tuple(settings.dry.sequence_breakers)) if settings.dry.multiplier else ()
+        ignored = {*asked.keys() - given.keys(), *self._without_effect(given, thinking)}
         return Resolved(
             settings=settings,
             sources=sources,
             profile=profile,
             thinking=thinking,
             budget=None if is_unlimited else settings.reasoning_budget_tokens,
-            ignored=frozenset(map(request.spelling, {*asked.keys() - given.keys(), *self._idle(given, thinking)})),
+            ignored=frozenset(map(request.spelling, ignored)),
             sampling=sampling_of(settings, breakers),
             prompt_options=prompt_options_of(settings, thinking, self._reasons),
         )
@@ -182,12 +188,12 @@ class Defaults:
     def _breakers(self) -> Breakers:
         return Breakers(self._tokenizer_file)
 
-    def _check_bias(self, settings: Settings) -> None:
-        if (token := max(map(int, settings.logit_bias), default=0)) >= self._vocabulary_size:
-            message = f"logit_bias: The token id {token} is outside the vocabulary of {self._vocabulary_size}."
-            raise ApiError(message, "logit_bias", "invalid_value")
+    def _check_tokens(self, param: str, tokens: Iterable[int]) -> None:
+        largest = max(tokens, default=0)
+        if largest >= self._vocabulary_size:
+            refuse(param, f"The token id {largest} is outside the vocabulary of {self._vocabulary_size}.")
 
-    def _idle(self, given: JsonDict, thinking: bool | None) -> Iterator[str]:
+    def _without_effect(self, given: JsonDict, thinking: bool | None) -> Iterator[str]:
         """What the request gives to no effect."""
         if thinking is False or not self._reasons:
             yield from (name for name in (EFFORT, BUDGET) if given.get(name) not in (None, "none", 0))

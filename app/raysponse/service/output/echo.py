@@ -1,6 +1,6 @@
 """The fields of a response that repeat its request, with the values that applied."""
 
-from raysponse.core.request.tools import Choice, Function, Tool, WebSearch
+from raysponse.core.request.tools import Choice, Function, HostedTool, Tool
 from raysponse.core.wire import JsonDict
 from raysponse.service.planning.plan import Rendered
 
@@ -19,7 +19,7 @@ def echo(rendered: Rendered) -> JsonDict:
     applied = {
         "model": rendered.model.name,
         "instructions": turn.instructions,
-        "tools": [_tool(tool) for tool in turn.tools if not isinstance(tool, WebSearch)]
+        "tools": [_tool(tool) for tool in turn.tools if not isinstance(tool, HostedTool)]
         + [server.wire() for server in turn.servers],
         "tool_choice": _choice(turn.tool_choice) if isinstance(turn.tool_choice, Choice) else turn.tool_choice,
         "truncation": "auto" if turn.truncates else "disabled",

@@ -11,16 +11,21 @@ from yarl import URL
 
 from raysponse.core.job import Kind
 from raysponse.core.request.attachment import KINDS, Attachment
-from raysponse.core.request.items import Item, Message, Part, attachments_of, with_attachments
+from raysponse.core.request.items import Item, Message, Part, Unreadable, attachments_of, with_attachments
+from raysponse.core.wire import refuse
 from raysponse.media.limits import MediaLimits, PastLimit, check, has_soundtrack
 
-MAX_REDIRECTS, REDIRECTS = 5, (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REMEMBERED = 4096
+MAX_CONCURRENT_CHECKS = 2  # A large image is hundreds of megabytes while it is checked.
 
 
 async def fetch(parts: Sequence[Attachment], limits: MediaLimits) -> dict[str, str]:
     """A data URL for each part's URL."""
     found: dict[str, str] = {}
-    room, deadline = int(limits.fetch_mib * 2**20), asyncio.get_running_loop().time() + limits.fetch_s
+    room = int(limits.fetch_mib * 2**20)
+    deadline = asyncio.get_running_loop().time() + limits.fetch_s
     async with aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()) as session:
         for part in {part.source: part for part in parts}.values():
             try:
@@ -28,7 +33,8 @@ async def fetch(parts: Sequence[Attachment], limits: MediaLimits) -> dict[str, s
                     data = bytearray()
                     async for block in reply.content.iter_any():
                         data += block
-                        if (room := room - len(block)) < 0:
+                        room -= len(block)
+                        if room < 0:
                             reason = f"A request's URLs may hold {limits.fetch_mib:g} MiB in all"
                             raise part.refusal(reason, "limit_exceeded")
             except TimeoutError:
@@ -55,23 +61,27 @@ async def _follow(session: aiohttp.ClientSession, part: Attachment, hosts: Seque
     raise part.refusal(f"Its URL redirects more than {MAX_REDIRECTS} times")
 
 
-REMEMBERED, AT_ONCE = 4096, 2  # A large image is hundreds of megabytes while it is checked.
-
-
 class Attachments:
+    """Fetches and checks attachments. It remembers those that have passed, since clients replay their history."""
+
     def __init__(self, limits: MediaLimits) -> None:
-        self.limits, self._decoding = limits, asyncio.Semaphore(AT_ONCE)
-        self._passed: LRUCache[tuple[str, Kind, bytes], bool] = LRUCache(REMEMBERED)  # Clients replay their history.
+        self.limits = limits
+        self._decoding = asyncio.Semaphore(MAX_CONCURRENT_CHECKS)
+        self._passed: LRUCache[tuple[str, Kind, bytes], bool] = LRUCache(MAX_REMEMBERED)
 
     async def admit(self, items: list[Item], tenant: str, kinds: Collection[Kind] = KINDS) -> list[Item]:
         """The items, with remote files as data."""
-        if not (parts := attachments_of(items)):
+        _check_question(items)
+        parts = attachments_of(items)
+        if not parts:
             return items
-        if own := attachments_of(item for item in items if isinstance(item, Message) and item.role == "assistant"):
-            raise own[0].refusal("An assistant's message holds only text")
+        in_replies = attachments_of(item for item in items if isinstance(item, Message) and item.role == "assistant")
+        if in_replies:
+            raise in_replies[0].refusal("An assistant's message holds only text")
         check_kinds(parts, kinds)
         check_count(parts, self.limits.max_count)
-        if remote := [part for part in parts if part.is_remote]:
+        remote = [part for part in parts if part.is_remote]
+        if remote:
             found = await fetch(remote, self.limits)
             items = with_attachments(items, lambda part: [_from(part, found[part.source]) if part.is_remote else part])
         for part in attachments_of(items):
@@ -81,14 +91,27 @@ class Attachments:
     async def _check(self, part: Attachment, tenant: str) -> None:
         if not part.kind:
             await asyncio.to_thread(lambda: part.text)
-        elif not self._passed.get(key := (tenant, part.kind, await asyncio.to_thread(digest_of, part))):
-            try:
-                async with self._decoding:
-                    await asyncio.to_thread(check, part.kind, part.data, self.limits)
-            except ValueError as error:
-                code = "limit_exceeded" if isinstance(error, PastLimit) else "invalid_value"
-                raise part.refusal(str(error), code) from None
-            self._passed[key] = True
+            return
+        digest = await asyncio.to_thread(digest_of, part)
+        key = (tenant, part.kind, digest)
+        if self._passed.get(key):
+            return
+        try:
+            async with self._decoding:
+                await asyncio.to_thread(check, part.kind, part.data, self.limits)
+        except ValueError as error:
+            code = "limit_exceeded" if isinstance(error, PastLimit) else "invalid_value"
+            raise part.refusal(str(error), code) from None
+        self._passed[key] = True
+
+
+def _check_question(items: list[Item]) -> None:
+    """Refuses a question about an uploaded file, since there are none here. In history, a note stands for one."""
+    if not (items and isinstance(items[-1], Message)):
+        return
+    for part in items[-1].content:
+        if isinstance(part, Unreadable) and part.is_file:
+            refuse(part.param, "file_id is not supported: send the file's bytes.")
 
 
 def check_kinds(parts: Sequence[Attachment], kinds: Collection[Kind]) -> None:
@@ -107,11 +130,13 @@ def digest_of(part: Attachment) -> bytes:
 
 
 def with_soundtracks(items: list[Item]) -> list[Item]:
-    def heard(part: Attachment) -> list[Part]:
+    """The items, with each video's sound as a part of its own."""
+
+    def with_sound(part: Attachment) -> list[Part]:
         has_sound = part.kind == "video" and has_soundtrack(part.data)
         return [part, part.model_copy(update={"type": "input_audio"})] if has_sound else [part]
 
-    return with_attachments(items, heard)
+    return with_attachments(items, with_sound)
 
 
 def _from(part: Attachment, source: str) -> Attachment:

@@ -5,7 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from raysponse.core.request.items import (
     AddedTools,
+    AgentMessage,
+    BuiltinCall,
+    BuiltinResult,
     Call,
+    ConfigurationUpdate,
     CustomCall,
     HostedCall,
     Item,
@@ -13,18 +17,37 @@ from raysponse.core.request.items import (
     McpApprovalRequest,
     McpCall,
     McpListing,
+    Message,
+    Reasoning,
     Result,
     SearchCall,
     SearchResult,
     Text,
+    Thinking,
+    TimeReminder,
 )
 from raysponse.service.planning.toolbox import SEARCH, entries_of, flat_name
 
 
 def as_function_items(items: Iterable[Item]) -> Iterator[Item]:
-    """Past calls and results of every kind, as those of the functions that the model saw."""
+    """Items of every kind as messages, reasoning, and the calls and results of functions."""
     for item in items:
         match item:
+            case Message(role="assistant"):
+                yield from _with_thinking_apart(item)
+            case AgentMessage():
+                sender = f" from {item.author}" if item.author else ""
+                recipient = f" to {item.recipient}" if item.recipient else ""
+                yield Message(role="user", content=[Text(text=f"[message{sender}{recipient}]"), *item.content])
+            case TimeReminder():
+                yield Message(role="user", content=[Text(text=f"[current time: {item.current_time}]")])
+            case Result(call_id="", name=str(name)):  # No template has a place for a result without a call.
+                heading = Text(text=f"[output of the tool {flat_name(item.namespace, name)}]")
+                yield Message(role="user", content=[heading, *item.output])
+            case BuiltinCall():
+                yield _call(item.call_id, item.name, item.arguments)
+            case BuiltinResult():
+                yield _result(item.call_id, _builtin_output(item))
             case Call():
                 yield item.model_copy(update={"name": flat_name(item.namespace, item.name)})
             case CustomCall():
@@ -46,10 +69,33 @@ def as_function_items(items: Iterable[Item]) -> Iterator[Item]:
                 if item.status != "incomplete":  # One that was never made has no result, and keeps its approval.
                     failure = item.error and f"The call failed: {json.dumps(item.error)}"
                     yield _result(call_id, failure or item.output or "")
-            case AddedTools() | HostedCall() | McpListing() | McpApproval():
+            case AddedTools() | ConfigurationUpdate() | HostedCall() | McpListing() | McpApproval():
                 pass
             case _:
                 yield item
+
+
+def _with_thinking_apart(message: Message) -> Iterator[Item]:
+    thoughts = [Text(text=part.text) for part in message.content if isinstance(part, Thinking)]
+    if not thoughts:
+        yield message
+        return
+    yield Reasoning(content=[*thoughts])
+    rest = [part for part in message.content if not isinstance(part, Thinking)]
+    yield message.model_copy(update={"content": rest})
+
+
+def _builtin_output(result: BuiltinResult) -> str:
+    if result.holds_media:
+        return "[media, not shown]"
+    output = result.result if result.output is None else result.output
+    lines = ["The call failed."] if result.status == "failed" else []
+    for value in output if isinstance(output, list) else [output]:
+        if result.type == "shell_call_output" and isinstance(value, dict):
+            lines += [_as_text(value[name]) for name in ("stdout", "stderr", "outcome") if value.get(name)]
+        elif value:
+            lines.append(_as_text(value))
+    return "\n".join(lines) or result.status or ""
 
 
 def _result(call_id: str, text: str) -> Result:
@@ -57,5 +103,8 @@ def _result(call_id: str, text: str) -> Result:
 
 
 def _call(call_id: str, name: str, arguments: object) -> Call:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return Call(call_id=call_id, name=name, arguments=text)
+    return Call(call_id=call_id, name=name, arguments=_as_text(arguments))
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

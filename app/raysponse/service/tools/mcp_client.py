@@ -4,10 +4,11 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from pydantic import AnyHttpUrl
+from pydantic_core import from_json
 
 from raysponse.core.errors import ApiError
 from raysponse.core.request.mcp import ListedTool, McpServer
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 MCP_TIMEOUT_S = 60.0
 MAX_OUTPUT_CHARACTERS = 100_000
+MAX_ERROR_CHARACTERS = 1000
+MAX_RECEIVED_BYTES = 8 << 20  # In one session, after decompression.
+KEPT_BYTES = 1 << 20  # Of a reply that is cut off.
+MASK = "***"
 OWN_HEADERS = {"host", "content-length", "transfer-encoding", "connection"}
 INTERNAL_ERROR = -32603
 
@@ -27,65 +32,95 @@ for noisy in ("mcp", "client", "httpx2"):  # They log URLs and messages, which m
     logging.getLogger(noisy).setLevel(logging.CRITICAL + 1)
 
 
+class ReceiveLimit:
+    """Counts what one session receives, and breaks the connection at the limit. The SDK would read a reply whole."""
+
+    def __init__(self) -> None:
+        self._room = MAX_RECEIVED_BYTES
+        self.cut_reply: bytes | None = None  # The start of the reply that passed the limit.
+
+    async def watch(self, response: "httpx2.Response") -> None:
+        """A response hook. Every way of reading a decoded body goes through `aiter_bytes`."""
+        decoded = response.aiter_bytes
+
+        async def counted(chunk_size: int | None = None) -> AsyncIterator[bytes]:
+            start = bytearray()
+            async for chunk in decoded(chunk_size):
+                start += chunk[: KEPT_BYTES - len(start)]
+                self._room -= len(chunk)
+                if self._room < 0:
+                    self.cut_reply = self.cut_reply or bytes(start)
+                    await response.aclose()
+                    raise OverflowError
+                yield chunk
+
+        response.aiter_bytes = counted  # type: ignore[method-assign]
+
+
 class McpClient:
     def __init__(self, listed: Sequence[AnyHttpUrl] = (), timeout_s: float = MCP_TIMEOUT_S) -> None:
-        self._listed, self._timeout_s = listed, timeout_s
+        self._listed = listed
+        self._timeout_s = timeout_s
 
     def check(self, server: McpServer) -> None:
         if not self._is_listed(server.server_url):
             message = f"tools: The server_url of {server.server_label!r} is not among this deployment's mcp_servers."
             raise ApiError(message, "tools", "mcp_server_not_allowed")
-        if own := OWN_HEADERS & {name.lower() for name in server.headers}:
-            raise ApiError(f"tools: The header {min(own)} can't be set.", "tools", "invalid_value")
+        reserved = OWN_HEADERS & {name.lower() for name in server.headers}
+        if reserved:
+            raise ApiError(f"tools: The header {min(reserved)} can't be set.", "tools", "invalid_value")
 
     async def list_tools(self, server: McpServer) -> list[ListedTool]:
-        tools: list[ListedTool] = []
+        tools: list[JsonDict] = []
+        limit = ReceiveLimit()
         cursor = None
         try:
-            async with self._session(server) as client:
+            async with self._session(server, limit) as client:
                 while len(tools) <= MAX_TOOLS:
                     page = await client.list_tools(cursor=cursor)
-                    for tool in page.tools:
-                        hints = tool.annotations and tool.annotations.model_dump(by_alias=True, exclude_none=True)
-                        fields = {"description": tool.description, "input_schema": tool.input_schema}
-                        tools.append(ListedTool.model_validate({"name": tool.name, "annotations": hints, **fields}))
-                    if not (cursor := page.next_cursor):
+                    tools += [tool.model_dump(by_alias=True, exclude_none=True) for tool in page.tools]
+                    cursor = page.next_cursor
+                    if not cursor:
                         break
         except Exception as error:
-            cause = server.masked(self._explained(error))
+            cause = self._explained(error, server, limit)
             message = f"tools: The MCP server {server.server_label!r} did not list its tools. {cause}"
             raise ApiError(message, "tools", "mcp_list_tools_failed", 424) from None
-        return tools
+        secrets = server.secrets()
+        return await asyncio.to_thread(lambda: [_listed_tool(tool, secrets) for tool in tools])
 
     async def call(self, server: McpServer, name: str, arguments: JsonDict) -> JsonDict:
         """The `output` or the `error` of an mcp_call item."""
+        limit = ReceiveLimit()
         try:
-            async with self._session(server) as client:
+            async with self._session(server, limit) as client:
                 result = await client.call_tool(name, arguments)
         except Exception as error:
-            return failure(server.masked(self._explained(error)))
-        parts = [part.text if part.type == "text" else f"[{part.type} content, not shown]" for part in result.content]
+            start = _text_of_cut_result(limit.cut_reply or b"")
+            if start:
+                return {"output": _shown(start, server, MAX_OUTPUT_CHARACTERS, is_cut=True)}
+            return failure(self._explained(error, server, limit))
+        parts = [part.text if part.type == "text" else _note(part.type) for part in result.content]
         text = "\n".join(parts) or result.model_dump_json(include={"structured_content"})
-        if len(text) > MAX_OUTPUT_CHARACTERS:
-            text = f"{text[:MAX_OUTPUT_CHARACTERS]}\n[cut at {MAX_OUTPUT_CHARACTERS} characters]"
+        text = _shown(text, server, MAX_OUTPUT_CHARACTERS)
         if result.is_error:
-            content = [{"type": "text", "text": server.masked(text)}]
-            return {"error": {"type": "mcp_tool_execution_error", "content": content}}
+            return {"error": {"type": "mcp_tool_execution_error", "content": [{"type": "text", "text": text}]}}
         return {"output": text}
 
     @asynccontextmanager
-    async def _session(self, server: McpServer) -> AsyncIterator["Client"]:
+    async def _session(self, server: McpServer, limit: ReceiveLimit) -> AsyncIterator["Client"]:
         import httpx2  # Here, so that a deployment without MCP doesn't load these in every replica.
         from mcp import Client
         from mcp.client.streamable_http import streamable_http_client
 
         token = server.authorization and server.authorization.removeprefix("Bearer ")
         headers = server.headers | ({"Authorization": f"Bearer {token}"} if token else {})
-        hooks = {"request": [self._guard]}
+        hooks: dict[str, list[Any]] = {"request": [self._guard], "response": [limit.watch]}
+        url = str(server.server_url)
         async with (
             asyncio.timeout(self._timeout_s),
             httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False, event_hooks=hooks) as http,
-            Client(streamable_http_client(str(server.server_url), http_client=http), cache=None) as client,
+            Client(streamable_http_client(url, http_client=http, max_sse_event_size=None), cache=None) as client,
         ):
             yield client
 
@@ -100,18 +135,67 @@ class McpClient:
 
         return ".." not in steps(url) and any(steps(url)[: len(steps(one))] == steps(one) for one in self._listed)
 
-    def _explained(self, error: BaseException) -> str:
-        """Only a server's own message is repeated. Others may quote the URL."""
+    def _explained(self, error: BaseException, server: McpServer, limit: ReceiveLimit) -> str:
+        """A sentence for a failure. Only a server's own message is repeated. Others may quote the URL."""
         from mcp import MCPError
 
+        if limit.cut_reply is not None:
+            return f"Its reply is larger than {MAX_RECEIVED_BYTES >> 20} MiB."
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, TimeoutError):
             return f"It did not answer within {self._timeout_s:g} s."
         if isinstance(error, MCPError) and "redirect" not in error.message.lower():
-            return error.message[:1000]
+            return _shown(error.message, server, MAX_ERROR_CHARACTERS)
         return "It could not be reached, or redirected to an address that is not listed."
 
 
 def failure(message: str) -> JsonDict:
     return {"error": {"type": "mcp_protocol_error", "code": INTERNAL_ERROR, "message": message}}
+
+
+def _listed_tool(tool: JsonDict, secrets: list[str]) -> ListedTool:
+    return ListedTool(
+        name=_masked(tool["name"], secrets),
+        description=_masked(tool.get("description"), secrets),
+        input_schema=_masked(tool["inputSchema"], secrets),
+        annotations=_masked(tool.get("annotations"), secrets),
+    )
+
+
+def _masked(value: Any, secrets: list[str]) -> Any:
+    """A JSON value with the secrets masked in all its strings."""
+    if isinstance(value, dict):
+        return {_masked(key, secrets): _masked(inner, secrets) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_masked(inner, secrets) for inner in value]
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, MASK)
+    return value
+
+
+def _shown(text: str, server: McpServer, characters: int, is_cut: bool = False) -> str:
+    """A server's text as it may be stored and shown: masked, and no longer than `characters`."""
+    secrets = server.secrets()
+    if len(text) <= characters and not is_cut:
+        return str(_masked(text, secrets))
+    longest = len(secrets[0]) if secrets else 0
+    text = _masked(text[: characters + longest], secrets)
+    text = text[: max(0, len(text) - longest)]  # The end may be the first part of a secret.
+    return f"{text[:characters]}\n[cut at {characters} characters]"
+
+
+def _text_of_cut_result(start: bytes) -> str:
+    """The text in the start of a JSON-RPC reply, or of an event stream's last event."""
+    message = start.rpartition(b"\ndata:")[2].removeprefix(b"data:")
+    message = message.decode(errors="ignore").encode()  # The cut may fall within a character.
+    try:
+        parts = from_json(message, allow_partial="trailing-strings")["result"]["content"]
+        return "\n".join(part["text"] if "text" in part else _note(part.get("type", "other")) for part in parts)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return ""
+
+
+def _note(kind: str) -> str:
+    return f"[{kind} content, not shown]"
