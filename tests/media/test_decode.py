@@ -1,9 +1,13 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from raysponse.media import decode
 from support.media_files import film, saved, square, tone
+
+EPS = b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n%%EndComments\n%%EOF\n"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +24,27 @@ from support.media_files import film, saved, square, tone
 )
 def test_an_image_keeps_its_colour(data, colour):
     assert decode.image(data).getpixel((4, 4)) == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize("format", ["AVIF", "TIFF", "BMP", "DIB", "ICO", "JPEG2000", "PPM", "PCX", "QOI", "TGA", "DDS"])
+def test_other_still_formats(format):
+    assert decode.image(saved(Image.new("RGB", (16, 16), "red"), format)).getpixel((4, 4)) == pytest.approx(
+        (255, 0, 0), abs=3
+    )
+
+
+@pytest.mark.parametrize(("mode", "grey"), [("F", 0.5), ("I", 128), ("I", 0x8080), ("I;16B", 0x8080)])
+def test_deep_grey_is_scaled(mode, grey):
+    assert decode.image(saved(Image.new(mode, (8, 8), grey), "TIFF")).getpixel((4, 4)) == (128, 128, 128)
+
+
+def test_what_costs_more_than_its_header_says_is_refused():
+    large = saved(Image.new("1", (3000, 3000)))
+    icon = struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(large), 22) + large
+    decoded_in_python = b"qoif" + struct.pack(">2I2B", 3000, 3000, 3, 0)
+    for data in (icon, decoded_in_python):
+        with pytest.raises(ValueError, match="too many pixels"):
+            decode.image(data)
 
 
 def test_a_photo_is_turned_upright():
@@ -54,7 +79,7 @@ def test_other_bytes_and_playlists_do_not_decode(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.mp4").write_bytes(film(sound="aac"))
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:2,\n{tmp_path}/a.mp4\n#EXT-X-ENDLIST\n".encode()
-    for data in (b"", b"hello", square()[:50], square(format="TIFF"), b"ffconcat version 1.0\nfile a.mp4\n", playlist):
+    for data in (b"", b"hello", square()[:50], EPS, b"ffconcat version 1.0\nfile a.mp4\n", playlist):
         for read in (decode.image, lambda data: decode.audio(data, 8000), lambda data: decode.video(data, 2)):
             with pytest.raises(ValueError, match="not a whole"):
                 read(data)

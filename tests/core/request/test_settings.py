@@ -26,7 +26,7 @@ TOO_BIG = "é" * (1 << 19) + "x"
         ({"logit_bias": {"crab": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
         ({"logit_bias": [[1]]}, "logit_bias"),
-        ({"stop": ""}, "stop"),
+        ({"stop": "s" * 257}, "stop"),
         ({"generation_config": "{"}, "generation_config"),
         ({"generation_config": {"max_new_tokens": 0}}, "generation_config.max_new_tokens"),
         ({"generation_config": {"do_sample": 0}}, "generation_config.do_sample"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from raysponse.core.errors import ApiError
+from raysponse.core.request.body import UNSUPPORTED
 from raysponse.core.request.settings import NAMES, Settings
 from raysponse.core.request.settings_aliases import FROM_TRANSFORMERS, names_of
 from raysponse.core.wire import read
@@ -34,7 +35,7 @@ def accepts(name, value):
 def edges(span, name):
     """Values just inside the range, and just outside."""
     if found := re.fullmatch(r"at most (\d+)", span):
-        entry = (lambda n: [n, 0]) if name == "logit_bias" else (lambda _: "dry")
+        entry = (lambda n: [n, 0]) if name == "logit_bias" else (lambda n: n if name == "stop_token_ids" else "dry")
         return [[[entry(n) for n in range(int(found[1]) + extra)]] for extra in (0, 1)]
     if span == "1 MiB":
         document = name in ("json_schema", "chat_template_kwargs")
@@ -49,7 +50,11 @@ def test_every_name_is_listed():
     names = {one for name in NAMES if name not in ("dry", "xtc") for one in names_of(Settings, name)}
     names |= nested | {one.replace(".", "_") for one in nested} | {"reasoning.effort", "reasoning.max_tokens"}
     assert {name for names, _, _ in ROWS for name in names} == names
-    assert [name for name in [*FROM_TRANSFORMERS, *packages()] if f"`{name}`" not in MANUAL] == []
+    assert [
+        name
+        for name in [*FROM_TRANSFORMERS, *packages(), *UNSUPPORTED.keys() - {"moderation"}]
+        if f"`{name}`" not in MANUAL
+    ] == []
 
 
 @pytest.mark.parametrize(("names", "fallback", "span"), ROWS, ids=[row[0][0] for row in ROWS])

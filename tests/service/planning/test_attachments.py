@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from raysponse.core.errors import ReplicaLost
-from raysponse.core.job import Chunk
+from raysponse.core.job import Accepted, Chunk
 from raysponse.media.limits import MediaLimits
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import Attachments
@@ -32,10 +32,12 @@ class Replica:
 
     async def generate(self, job):
         self.jobs.append(job)
-        yield Chunk(prompt_tokens=len(job.prompt) + EXPANSION * len(job.media))
+        yield Accepted(prompt_tokens=len(job.prompt) + EXPANSION * len(job.media))
         async with aclosing(self.engine.generate(replace(job, prompt=[1], media=()))) as chunks:
             async for chunk in chunks:
-                if self.dies and chunk.pieces:
+                if isinstance(chunk, Accepted):
+                    continue
+                if self.dies and isinstance(chunk, Chunk) and chunk.pieces:
                     self.dies = False
                     yield Chunk(chunk.pieces[:1])
                     raise ReplicaLost
@@ -158,8 +160,8 @@ def test_a_text_file_is_text_for_any_model(server):
     [
         ("plain", image(), "unsupported_value", "This model takes only text."),
         ("seer", {"type": "audio", "audio": ""}, "unsupported_value", "This model takes only text, image, video."),
-        ("seer", image(b"hello"), "invalid_value", "It is not a whole PNG"),
-        ("seer", image(RED[:-30]), "invalid_value", "It is not a whole PNG"),
+        ("seer", image(b"hello"), "invalid_value", "It is not a whole image"),
+        ("seer", image(RED[:-30]), "invalid_value", "It is not a whole image"),
         ("seer", image("photos/a.png"), "invalid_value", "File paths are never read"),
         ("seer", image("file:///a.png"), "invalid_value", "File paths are never read"),
         ("seer", {"type": "input_image", "file_id": "file_1"}, "invalid_value", ""),

@@ -1,11 +1,8 @@
 """Reads a request's body within limits. They come before validation, which is too slow for what is past them."""
 
-import asyncio
 import codecs
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 from anyio.lowlevel import RunVar
 from fastapi import Request
@@ -14,6 +11,7 @@ from pydantic_core import to_json
 from raysponse.api.transport.content_encoding import decoder_for
 from raysponse.api.transport.uploads import Uploads
 from raysponse.core.errors import ApiError
+from raysponse.core.tasks import FairPool
 from raysponse.core.wire import JsonDict, W, load_json, read
 from raysponse.service.planning.toolbox import MAX_TOOLS
 
@@ -44,8 +42,7 @@ class BodyReader:
 
     def __init__(self) -> None:
         self._uploads = Uploads()
-        self._threads = ThreadPoolExecutor(PARSER_THREADS, "body-parser")
-        self._tenant_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._parsers = FairPool("body-parser", PARSER_THREADS, share=1)
 
     async def read(self, request: Request, convert: Callable[[bytes], T]) -> T:
         tenant = request.scope.get("tenant", "")
@@ -67,12 +64,8 @@ class BodyReader:
             upload.complete()
             if not decode and len(received) < SMALL_BODY_BYTES:
                 return finish()
-            lock = self._tenant_locks.setdefault(tenant, asyncio.Lock())
-            await lock.acquire()  # While it waits, the body still counts against the limits on uploads.
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, finish)
-        finally:
-            lock.release()
+            # Until it is parsed, the body still counts against the limits on uploads.
+            return await self._parsers.run(tenant, finish)
 
 
 _READER = RunVar[BodyReader]("body reader")

@@ -1,0 +1,119 @@
+"""The fields of vLLM, SGLang and llama.cpp that decide an answer are honoured, or refused by name."""
+
+import re
+
+import pytest
+
+from raysponse.api.completions.chat_body import ChatBody
+from raysponse.api.responses.body import ResponsesBody
+from raysponse.core.request.body import UNSUPPORTED
+from raysponse.core.wire import read
+from raysponse.service.planning.toolbox import Toolbox
+from support.wire import TIDE, refusal
+
+ASK = {"role": "user", "content": "Count."}
+BEGUN = {"role": "assistant", "content": "one, two,"}
+SCHEMA = {"type": "string"}
+GBNF = '# A comment.\nroot ::= "aye"'
+LARK = 'start: "::="'
+
+
+def chat_turn(**fields):
+    return read(ChatBody, {"messages": [ASK], **fields}).turn()
+
+
+def responses_turn(**fields):
+    return read(ResponsesBody, {"input": [ASK], **fields}).turn("")
+
+
+def chat(api, **fields):
+    return api.http.post("/chat/completions", json={"messages": [ASK], **fields})
+
+
+@pytest.mark.parametrize("turn_of", [chat_turn, responses_turn])
+@pytest.mark.parametrize(
+    ("fields", "constraint"),
+    [
+        ({"structured_outputs": {"json": SCHEMA}}, SCHEMA),
+        ({"structured_outputs": {"json_object": True}}, {"type": "object"}),
+        ({"guided_json": '{"type": "string"}'}, SCHEMA),
+        ({"response_format": {"type": "json_object"}}, {"type": "object"}),
+        ({"structured_outputs": {"regex": "a+"}}, ("regex", "a+")),
+        ({"guided_regex": "a+"}, ("regex", "a+")),
+        ({"regex": "a+"}, ("regex", "a+")),
+        ({"guided_choice": ["aye", "nay"]}, ("regex", "(aye|nay)")),
+        ({"structured_outputs": {"grammar": LARK}}, ("lark", LARK)),
+        ({"structured_outputs": {"grammar": GBNF}}, GBNF),
+        ({"guided_grammar": GBNF}, GBNF),
+        ({"ebnf": GBNF}, GBNF),
+    ],
+)
+def test_every_spelling_of_a_constraint(turn_of, fields, constraint):
+    turn = turn_of(**fields)
+    pattern = turn.pattern and (turn.pattern.syntax, turn.pattern.definition)
+    given = [one for one in (turn.schema, pattern, turn.settings.grammar) if one]
+    assert (given, turn.ignored) == ([constraint], set())
+
+
+def test_a_choice_is_taken_literally():
+    choices = ["a.b", "1/2", "(c|d)*\n\\", "潮 🌊"]
+    regex = chat_turn(structured_outputs={"choice": choices}).pattern.definition
+    assert [text for text in [*choices, "axb", "c"] if re.fullmatch(regex, text)] == choices
+
+
+def test_what_an_omitted_strict_means():
+    format = {"name": "a", "schema": SCHEMA, "description": "A word."}
+    turns = [
+        responses_turn(tools=[TIDE], text={"format": {"type": "json_schema", **format}}),
+        chat_turn(tools=[TIDE], response_format={"type": "json_schema", "json_schema": format}),
+    ]
+    assert [(turn.schema_is_strict, turn.schema_description) for turn in turns] == [(False, "A word.")] * 2
+    assert [Toolbox(turn.tools).offer(turn)[1].callees[0].strict for turn in turns] == [None, False]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_json": SCHEMA, "response_format": {"type": "json_object"}}, "guided_json"),
+        ({"guided_grammar": GBNF, "grammar": GBNF}, "guided_grammar"),
+        ({"guided_regex": "a", "grammar": GBNF}, "grammar"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"stop_token_ids": [100_000]}, "stop_token_ids"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"prompt_cache_key": "k" * 513}, "prompt_cache_key"),
+        ({"messages": [ASK | {"name": "n" * 513}]}, "messages[0].name"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(api, fields, param):
+    assert refusal(chat(api, **fields)) == (400, param)
+
+
+@pytest.mark.parametrize("path", ["/responses", "/chat/completions", "/completions"])
+def test_an_unsupported_field_is_refused_only_when_it_asks_for_something(api, path):
+    body = {"/responses": {}, "/chat/completions": {"messages": [ASK]}, "/completions": {"prompt": "Hi"}}[path]
+    neutral = {name: values[0] for name, values in UNSUPPORTED.items() if values}
+    assert api.post(path, **body, **neutral).status_code == 200
+    for name, value in {"min_tokens": 5, "bad_words": ["a"], "use_beam_search": True, "lora": [{"id": 0}]}.items():
+        assert refusal(api.post(path, **body, **{name: value})) == (400, name)
+
+
+def test_the_final_message_is_continued(api):
+    reply = chat(api, messages=[ASK, BEGUN], continue_final_message=True, add_generation_prompt=False)
+    assert (reply.status_code, reply.headers["x-raysponse-ignored"]) == (200, "")
+    assert api.prompt.endswith("one, two,") and api.prompt.count("assistant") == 1
+    turns = [chat_turn(messages=[ASK, BEGUN], continue_final_message=True, echo=echo) for echo in (False, True)]
+    assert [turn.repeats_prefill for turn in turns] == [False, True]
+
+
+def test_values_that_mean_no_limit(api):
+    settings = api.create("/responses/explain", max_tokens=-1, stop="")["settings"]
+    assert [settings[name]["value"] for name in ("max_output_tokens", "stop")] == [None, []]
+
+
+def test_the_safety_identifier_is_repeated(api):
+    assert api.create(safety_identifier="ann")["safety_identifier"] == "ann"
