@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from PIL import IcnsImagePlugin, IcoImagePlugin, Image, ImageFile, TiffImagePlugin
+from PIL import IcnsImagePlugin, IcoImagePlugin, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -56,7 +56,7 @@ def _check_icon(data: bytes) -> None:
     else:
         return
     for start in starts:
-        with suppress(Image.UnidentifiedImageError):  # Raw pixels, of the size that the icon states.
+        with suppress(UnidentifiedImageError):  # Raw pixels, of the size that the icon states.
             inner = Image.open(io.BytesIO(data[start:]), formats=("PNG", "DIB", "JPEG2000"))
             if inner.width * inner.height > MAX_ICON_PIXELS:
                 raise Image.DecompressionBombError

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, Tag
 
 from raysponse.api.completions.choices_body import ChoicesBody
 from raysponse.core.request.attachment import locate
-from raysponse.core.request.body import DialogueBody, refuse_unless_neutral
+from raysponse.core.request.body import DialogueBody, NeutralValues, refuse_unless_neutral
 from raysponse.core.request.items import (
     Arguments,
     Call,
@@ -31,7 +31,7 @@ ROLE_OF_FIELD = {
     "tool_call_id": "tool",
 }
 # Ignoring one of these would answer another question than the one asked. Each has the values that ask for nothing.
-REFUSED = {"audio": (False, []), "best_of": (1,), "add_special_tokens": (False,)}
+REFUSED: NeutralValues = {"audio": (False, []), "best_of": (1,), "add_special_tokens": (False,)}
 MAX_FUNCTIONS = 2048
 
 

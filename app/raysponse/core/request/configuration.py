@@ -104,4 +104,5 @@ class ActiveTools:
 
 
 def _key(kind: str, name: str | None) -> str:
-    return f"{kind} {name or ''}"
+    """Functions and custom tools share their names, so that either kind can redefine the other."""
+    return f"{'function' if kind == 'custom' else kind} {name or ''}"

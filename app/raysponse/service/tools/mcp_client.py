@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -43,7 +43,7 @@ class ReceiveLimit:
         """A response hook. Every way of reading a decoded body goes through `aiter_bytes`."""
         decoded = response.aiter_bytes
 
-        async def counted(chunk_size: int | None = None) -> AsyncIterator[bytes]:
+        async def counted(chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
             start = bytearray()
             async for chunk in decoded(chunk_size):
                 start += chunk[: KEPT_BYTES - len(start)]
