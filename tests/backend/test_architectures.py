@@ -46,6 +46,7 @@ PAGED = {
     "mixtral": {},
     "gemma3_text": MIXED,
     "gpt2": {},
+    "diffllama": {},  # Each layer attends twice.
     "phi": {},
     "phi3": {},
     "granite": {"attention_multiplier": 0.2},
@@ -125,7 +126,8 @@ def test_the_cache_holds_latents_and_not_their_heads():
 
 def test_states_are_paid_for_from_the_cache():
     capacity = paged_forward(tiny_model("qwen3_5_text", **DELTA_NET), SMALL_CACHE).capacity
-    state_bytes, block_bytes = 2 * (3 * 56 + 4 * 8 * 6) * 4, 16 * 2 * 2 * 32 * 4
+    state_bytes = 2 * (3 * 56 + 4 * 8 * 6) * 4
+    block_bytes = 16 * 2 * 2 * 32 * 4
     blocks = (2**15 - 5 * state_bytes) // block_bytes
     assert capacity == Capacity(16, blocks, 512, 16 * blocks, shares_blocks=False, state_count=5)
 
@@ -137,7 +139,8 @@ def test_more_sequences_than_states_write_the_model_s_own_tokens():
     scheduler = Scheduler(runner, max_sequences=8)
     prompts = [(list(range(3, 23)), "a"), ([30, 31], "a"), (list(range(3, 24)), "b"), ([40], "a")]
     jobs = [Job(prompt, 6, Sampling(temperature=0), tenant=tenant) for prompt, tenant in prompts]
-    written, expected = [[] for _ in jobs], [[] for _ in jobs]
+    written = [[] for _ in jobs]
+    expected = [[] for _ in jobs]
     for step in range(60):
         if step in (0, 4):  # The second tenant passes a sequence that holds a state.
             for key in (0, 1) if step == 0 else (2, 3):

@@ -31,7 +31,8 @@ def edit_config(folder, **settings):
 
 
 def greedy(runner, prompt, count):
-    job, tokens = Job(prompt, count, Sampling(temperature=0)), list(prompt)
+    job = Job(prompt, count, Sampling(temperature=0))
+    tokens = list(prompt)
     assert runner.run([Span(0, job, tokens, 0, 2, [3, 1])]) == []
     for start in 2, *range(len(prompt), len(prompt) + count - 1):
         tokens += [sampled.token for sampled in runner.run([Span(0, job, tokens, start, len(tokens), [3, 1])])]
@@ -61,7 +62,8 @@ def test_the_fused_cpu_path_leaves_torch_one_thread(tmp_path):
 
 
 def test_the_thread_that_steps_gets_the_threads(folder):
-    runner, seen = load_runner(folder, EngineOptions(device="cpu", threads=3, cache_gib=0.01)), []
+    runner = load_runner(folder, EngineOptions(device="cpu", threads=3, cache_gib=0.01))
+    seen = []
 
     def step():
         torch.set_num_threads(1)

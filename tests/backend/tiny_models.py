@@ -45,7 +45,8 @@ def drive(forward, prompt_lengths=(3, 21, 20, 70), chunk=13, steps=10):
     """Yields (tokens, logits). Prompts in chunks share steps with decodes, and two are preempted on the way."""
     rng = random.Random(0)
     jobs = [Job([rng.randrange(3, VOCABULARY) for _ in range(length)], steps) for length in prompt_lengths]
-    tokens, computed = [list(job.prompt) for job in jobs], [0] * len(jobs)
+    tokens = [list(job.prompt) for job in jobs]
+    computed = [0] * len(jobs)
     width = -(-(max(prompt_lengths) + steps) // forward.capacity.block_size)
     scattered = rng.sample(range(width * len(jobs)), width * len(jobs))
     blocks = [scattered[key :: len(jobs)] for key in range(len(jobs))]

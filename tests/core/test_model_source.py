@@ -49,6 +49,7 @@ print(source.context_tokens, source.config["vocab_size"], {"torch", "pydantic"} 
         ({"max_position_embeddings": None, "n_positions": 1024}, 1024),
         ({"max_position_embeddings": None}, 8192),
         ({"text_config": {"max_position_embeddings": 512}}, 512),
+        (GEMMA_3, 131072),
     ],
 )
 def test_the_context_counts_rope_scaling(tmp_path, config, expected):

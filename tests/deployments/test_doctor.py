@@ -37,7 +37,8 @@ def doctor(*arguments):
 @pytest.fixture
 def config(tmp_path):
     def write(change=lambda text: text, encode=str.encode):
-        (file := tmp_path / "config.yaml").write_bytes(encode(change(CONFIG.replace("MODEL", model(tmp_path / "m")))))
+        file = tmp_path / "config.yaml"
+        file.write_bytes(encode(change(CONFIG.replace("MODEL", model(tmp_path / "m")))))
         return file
 
     return write

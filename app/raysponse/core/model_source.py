@@ -14,7 +14,13 @@ from tokenizers import Tokenizer
 
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Kind
-from raysponse.core.model_config import Config, context_length, stated_context_length, text_config_with_defaults
+from raysponse.core.model_config import (
+    CONTEXT_KEYS,
+    Config,
+    context_length,
+    stated_context_length,
+    text_config_with_defaults,
+)
 
 # The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
@@ -32,6 +38,7 @@ PROMPT_FILES = [
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
 ]
+DEFAULTED_KEYS = ("vocab_size", "rope_parameters", *CONTEXT_KEYS)
 SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -77,12 +84,12 @@ class ModelSource:
     @property
     def config(self) -> Config:
         """The language model's config, with transformers' defaults for a context or vocabulary that it omits."""
-        config = self._stated_config
-        if config.get("vocab_size") and stated_context_length(config):
+        stated = self._text_config
+        config = self.read_json("config.json") | stated
+        if stated.get("vocab_size") and stated_context_length(stated):
             return config
         defaults = self._config_with_defaults
-        keys = ("vocab_size", "max_position_embeddings", "n_positions", "max_seq_len", "rope_parameters")
-        return config | {key: defaults[key] for key in keys if defaults.get(key) and not config.get(key)}
+        return config | {key: defaults[key] for key in DEFAULTED_KEYS if defaults.get(key) and not stated.get(key)}
 
     @property
     def generation_config(self) -> Config:
@@ -111,7 +118,7 @@ class ModelSource:
     @property
     def end_tokens(self) -> frozenset[int]:
         """Every end token that a config states. A class's default counts only if none does: it may be any token."""
-        configs = [self.read_json("config.json"), self._stated_config, self.generation_config]
+        configs = [self.read_json("config.json"), self._text_config, self.generation_config]
         if not any("eos_token_id" in config for config in configs):
             configs = [self._config_with_defaults]
         tokens: set[int] = set()
@@ -197,10 +204,11 @@ class ModelSource:
             raise StartupError(f"{file} is not a JSON object: {error}.") from None
 
     @property
-    def _stated_config(self) -> Config:
+    def _text_config(self) -> Config:
+        """The part of config.json that describes the language model, which is all of it if there are no towers."""
         config = self.read_json("config.json")
         thinker = config.get("thinker_config") or {}
-        return config | dict(config.get("text_config") or thinker.get("text_config") or {})
+        return dict(config.get("text_config") or thinker.get("text_config") or config)
 
     @property
     def _config_with_defaults(self) -> Config:
@@ -249,6 +257,7 @@ def _open(file: Path, framework: str) -> safe_open:
 
 
 def refuse_lfs_pointer(file: Path) -> None:
+    """Refuses the few lines of text that a clone without Git LFS leaves in a large file's place."""
     with file.open("rb") as opened:
         if opened.read(len(LFS_POINTER_START)) == LFS_POINTER_START:
             raise StartupError(f"{file} is a Git LFS pointer and not the file itself: run `git lfs pull` there.")

@@ -108,7 +108,8 @@ def saved(tmp_path_factory):
     @cache
     def save(name):
         model_type, changes = MODELS[name]
-        model, folder = random_model(configure(model_type, **changes)), tmp_path_factory.mktemp(name)
+        model = random_model(configure(model_type, **changes))
+        folder = tmp_path_factory.mktemp(name)
         expected = model(torch.tensor([random_tokens(600)])).logits[0]
         model.bfloat16().save_pretrained(folder, max_shard_size="200KB")
         return folder, expected
@@ -165,19 +166,23 @@ def test_a_row_does_not_depend_on_batch_chunks_blocks_or_threads(saved, name, op
     forward = load(folder, replace(options, threads=5))
     free = rng.sample(range(32 * len(prompts)), 32 * len(prompts))
     tables = [free[index :: len(prompts)] for index in range(len(prompts))]
-    done, actual = [0] * len(prompts), {}
+    done = [0] * len(prompts)
+    actual = {}
     while waiting := [index for index in range(len(prompts)) if index not in actual]:
         spans = {}
         for index in rng.sample(waiting, len(waiting)):
             end = min(len(prompts[index]), done[index] + rng.choice([1, 1, 2, 5, 13, 60]))
-            spans[index], done[index] = span(prompts[index], done[index], end, tables[index]), end
+            spans[index] = span(prompts[index], done[index], end, tables[index])
+            done[index] = end
         sampling = [index for index in spans if spans[index].samples]
         actual.update(zip(sampling, forward.logits(list(spans.values())), strict=True))
     assert torch.equal(torch.stack([actual[index] for index in range(len(prompts))]), torch.stack(expected))
 
 
 def test_guesses_get_the_logits_that_decoding_them_one_by_one_would(saved, instruction_set):
-    forward, tokens, other = load(saved("llama")[0]), random_tokens(40), random_tokens(9, seed=1)
+    forward = load(saved("llama")[0])
+    tokens = random_tokens(40)
+    other = random_tokens(9, seed=1)
     expected = torch.cat([logits_after(forward, tokens, [*range(33, 41)]), forward.logits([span(other)])])
     step = [
         replace(span(tokens), guessed=7),
@@ -234,7 +239,8 @@ def test_weights_are_held_once_and_the_cache_only_when_used(real_model, quantize
 
 
 def test_threads_sleep_when_idle_and_end_with_the_model(saved):
-    folder, process = saved("llama")[0], psutil.Process()
+    folder = saved("llama")[0]
+    process = psutil.Process()
     before = {thread.id for thread in process.threads()}
     forward = load(folder, replace(OPTIONS, threads=4))
     forward.logits([span(random_tokens(50))])

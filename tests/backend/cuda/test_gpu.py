@@ -62,7 +62,9 @@ def test_the_fused_layers_equal_torch():
 
     torch.manual_seed(0)
     wide, up = torch.randn(2, 1, 3, 1100)
-    query, key, (cos, sin) = torch.randn(1, 6, 3, 24), torch.randn(1, 2, 3, 24), torch.randn(2, 1, 3, 24)
+    query = torch.randn(1, 6, 3, 24)
+    key = torch.randn(1, 2, 3, 24)
+    (cos, sin) = torch.randn(2, 1, 3, 24)
     calls = {"rms_norm": (wide, up[0, 0], 0.1, 1.0), "swiglu": (wide, up), "rotate": (query, key, cos, sin)}
     for name, inputs in calls.items():
         actual = getattr(triton_layers, name)(*(x.to(DEVICE) if torch.is_tensor(x) else x for x in inputs))

@@ -38,7 +38,9 @@ def test_every_kernel_compiles(capability, features, monkeypatch):
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     spans = [Span(0, Job([], 1), [], 0, 2, [0]), Span(1, Job([], 1), [], 5, 6, [1])]
-    query, key, cache = zeros(3, 32, 128), zeros(3, 8, 128), zeros(2, 32, 8, 128)
+    query = zeros(3, 32, 128)
+    key = zeros(3, 8, 128)
+    cache = zeros(2, 32, 8, 128)
     triton_attention.TritonAttention(spans, query.device)(Layer(32, 8, 128, 0.1, *features), query, *cache)
     triton_layers.rms_norm(zeros(1, 3, 4096), zeros(4096), 1e-5, 0.0)
     triton_layers.swiglu(*zeros(2, 1, 3, 14336))

@@ -55,7 +55,9 @@ def test_decodes_replay_the_smallest_graph_that_holds_them(model):
 
     forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=Graphing(capture, decode_attention)))
     replayed.clear()
-    long, short, tables = list(range(3, 18)), [40, 41], ([0, 3], [forward.capacity.block_count - 1])
+    long = list(range(3, 18))
+    short = [40, 41]
+    tables = ([0, 3], [forward.capacity.block_count - 1])
     forward.logits([Span(0, JOB, long, 0, 15, tables[0]), Span(1, JOB, short, 0, 2, tables[1])])
 
     # Guesses that cross into a new block, beside a carried token, and padded from five rows to eight.

@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.trial import Trial
-from raysponse.backend.paged.attention import BLOCK_SIZE, Attend, Attention, Store, TorchAttention, slots, store, upload
+from raysponse.backend.paged.attention import (
+    BLOCK_SIZE,
+    Attend,
+    Attention,
+    Layer,
+    Store,
+    TorchAttention,
+    slots,
+    store,
+    upload,
+)
 from raysponse.backend.paged.fusion import FusedLayers, fuse_layers
 from raysponse.backend.paged.graphs import DecodeGraphs, Graphing, replay_disagreement
 from raysponse.backend.paged.mla import keep_latents, with_latents
@@ -47,7 +57,7 @@ def paged_forward(
 ) -> PagedForward:
     """A PagedForward that has given the model's own logits in a trial. Otherwise it raises Unsupported."""
     layout = probe(model)
-    if any(layer.is_latent for layer in layout.attention.values()):  # A latent is too wide for Triton's tiles.
+    if any(layer.is_latent for layer in layout.layers):  # A latent is too wide for Triton's tiles.
         kernels = replace(kernels, attention=TorchAttention, graphing=None)
     if layout.states:  # A graph's buffers don't say whose state a row has.
         kernels = replace(kernels, graphing=None)
@@ -80,19 +90,16 @@ class PagedForward:
         self._original = model
         self._kernels = kernels
         self._device = model.device
-        token_bytes = (
-            sum(2 * each.kv_heads * each.head_size for each in layout.attention.values()) * model.dtype.itemsize
-        )
+        self._head_size = layout.layers[0].head_size
+        token_bytes = sum(2 * each.kv_heads * each.head_size for each in layout.layers) * model.dtype.itemsize
         state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
         context = context_tokens(model.config)
         self.capacity = plan_capacity(self._device, token_bytes, BLOCK_SIZE, context, options, state_bytes)
 
         self._states = StatePool(layout.states, self.capacity.state_count, self._device)
-        slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
-        self._caches_by_name = {}
-        for name, layer in layout.attention.items():
-            memory = torch.empty(2, slot_count, layer.kv_heads, layer.head_size, dtype=model.dtype, device=self._device)
-            self._caches_by_name[name] = LayerCache(layer, memory)
+        self._caches_by_name = {
+            name: [self._allocate_cache(layer) for layer in visits] for name, visits in layout.attention.items()
+        }
         self.graphs: DecodeGraphs | None = None
         self._install(kernels.fused)
 
@@ -132,15 +139,20 @@ class PagedForward:
     def release(self, key: int) -> None:
         self._states.release(key)
 
+    def _allocate_cache(self, layer: Layer) -> LayerCache:
+        slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
+        shape = (2, slot_count, layer.kv_heads, layer.head_size)
+        return LayerCache(layer, torch.empty(shape, dtype=self._original.dtype, device=self._device))
+
     def _install(self, fused: FusedLayers | None) -> None:
+        """Makes the copy of the model that steps run."""
         model = copy_with_attention(self._original, _ATTENTION_NAME)
-        first_layer = next(iter(self._caches_by_name.values())).layer
-        self.fused_layers = fuse_layers(model, fused, first_layer.head_size) if fused else {}
+        self.fused_layers = fuse_layers(model, fused, self._head_size) if fused else {}
         keep_latents(model)
         self._states.install(model)
         self._model = model
-        self._caches: dict[object, LayerCache] = {
-            model.get_submodule(name): cache for name, cache in self._caches_by_name.items()
+        self._caches: dict[object, list[LayerCache]] = {
+            model.get_submodule(name): caches for name, caches in self._caches_by_name.items()
         }
 
     def _run_decodes(self, batch: torch.Tensor, attend: Attend) -> torch.Tensor:
@@ -177,7 +189,7 @@ def _attend(
     **probed: object,
 ) -> tuple[torch.Tensor, None]:
     """What each attention layer calls: it stores the step's keys and values, and then attends to the cache."""
-    layer, cache = paged_step.caches[module]
+    layer, cache = paged_step.cache_of(module)
     query, key, value = (states[0].transpose(0, 1).to(cache.dtype) for states in (query, key, value))
     paged_step.store(cache, paged_step.slots, key, value)
     return paged_step.attend(layer, query, cache[0], cache[1])[None], None

@@ -29,8 +29,12 @@ _HARMLESS_ARGUMENTS = {"position_ids", "use_cache", "return_dict", "output_atten
 class Layout:
     """What each of a model's layers must keep between steps, by the name of its module."""
 
-    attention: dict[str, Layer] = field(default_factory=dict)
+    attention: dict[str, list[Layer]] = field(default_factory=dict)  # One for each time that the module attends.
     states: StateSpecs = field(default_factory=dict)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for visits in self.attention.values() for layer in visits]
 
 
 def probe(model: transformers.PreTrainedModel) -> Layout:
@@ -58,7 +62,7 @@ def probe(model: transformers.PreTrainedModel) -> Layout:
     calls = Counter(function for by_function in layout.states.values() for function in by_function)
     if calls != Counter(function for kind in recurrent for function in _RECURRENT_CALLS[kind]):
         raise Unsupported(f"its {' and '.join(sorted(set(recurrent)))} layers recur in a way that we don't know")
-    if len(layout.attention) < max(1, getattr(config, "num_hidden_layers", 1) - len(recurrent)):
+    if len(layout.layers) < max(1, getattr(config, "num_hidden_layers", 1) - len(recurrent)):
         raise Unsupported("not all its layers attend through transformers' AttentionInterface")
     return layout
 
@@ -77,17 +81,14 @@ def _check_config(config: transformers.PreTrainedConfig) -> None:
 
 
 class _Recorder:
-    """Fills a Layout. A layer has one cache, so it may make each call only once in a pass."""
+    """Fills a Layout with the calls that a model's modules make."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.layout = Layout()
         self._names = {module: name for name, module in model.named_modules()}
 
     def add_attention(self, module: torch.nn.Module, layer: Layer) -> None:
-        name = self._names[module]
-        if name in self.layout.attention:
-            raise Unsupported("a layer attends more than once")
-        self.layout.attention[name] = layer
+        self.layout.attention.setdefault(self._names[module], []).append(layer)
 
     def add_state(self, module: torch.nn.Module, function: str, spec: StateSpec) -> None:
         by_function = self.layout.states.setdefault(self._names[module], {})

@@ -1,6 +1,6 @@
 """What a model's layers need to know of the step that they are computing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,8 +24,15 @@ class LayerCache(NamedTuple):
 class Step:
     """One pass over a flat batch. transformers hands it down to every layer, as the keyword argument `paged_step`."""
 
-    caches: dict[object, LayerCache]  # By attention module.
+    caches: dict[object, list[LayerCache]]  # By attention module.
     slots: Tensor  # Where each token's key and value go in a cache.
     store: Store
     attend: Attend
     state_groups: list[StateGroup]
+    _visits: dict[object, int] = field(default_factory=dict)
+
+    def cache_of(self, module: object) -> LayerCache:
+        """An attention module's cache. In a model that loops over its layers, a module has one for each visit."""
+        visit = self._visits.get(module, 0)
+        self._visits[module] = visit + 1
+        return self.caches[module][visit]
