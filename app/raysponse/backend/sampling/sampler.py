@@ -92,7 +92,7 @@ def _draw_all(logits: torch.Tensor, spans: Sequence[Span]) -> tuple[torch.Tensor
         for narrow in steps:
             candidates = narrow(candidates, members)
         tokens[index] = drawn = draw(candidates, members)
-        if filters and filters[-1] in mirostat.MODES.values():
+        if steps and steps[-1] in mirostat.MODES.values():
             surprises.update(zip(rows, to_host(mirostat.surprise(candidates, drawn)), strict=True))
     return tokens, surprises
 
