@@ -3,7 +3,9 @@
 from raysponse.core.deltas import Append, Close, Delta, Open
 from raysponse.formats.registry import parser_named, register
 from raysponse.formats.spelling.family import Family, ThinkingSwitch
-from raysponse.formats.spelling.syntax import CallSyntax, Json, JsonObject, Markers, Name, ReasoningSyntax, Tagged
+from raysponse.formats.spelling.markers import Markers
+from raysponse.formats.spelling.notations import Json, JsonObject, Tagged
+from raysponse.formats.spelling.syntax import CallSyntax, Name, ReasoningSyntax
 
 __all__ = [
     "Append",

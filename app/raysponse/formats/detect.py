@@ -7,7 +7,7 @@ from raysponse.formats.spelling.family import Family
 
 
 def detect(template: str, added_tokens: Mapping[str, int], families: Sequence[Family] = FAMILIES) -> Family:
-    """A model that matches no family gets Hermes calls, the form in which its prompt then describes the tools."""
+    """The first family whose marks the model has. With none it is Hermes, in whose form the prompt lists tools."""
     # The template alone goes first: a tokenizer is shared with siblings, and has markers that this model never learned.
     for tokens in ((), added_tokens):
         for family in families:

@@ -26,12 +26,16 @@ Syntax = TypeVar("Syntax")
 
 @dataclass(frozen=True)
 class Entry:
+    """One registration of a plugin."""
+
     plugin: Plugin
     names: tuple[str, ...]
     replaces: bool = False
 
 
 class Registry:
+    """The plugins that one process knows, beside the built-in parsers."""
+
     def __init__(self) -> None:
         self.called: list[Entry] = []  # No other process would find these, so they are sent to the replicas.
         self._plugins: dict[str, Plugin] = {}
@@ -48,7 +52,7 @@ class Registry:
         self.called.append(entry)
 
     def load(self, files: Iterable[str] = (), called: Iterable[Entry] = ()) -> None:
-        """Installed entry points and these files, each once, and what another process registered by calls."""
+        """Loads the installed entry points and these files, each once, and what another process registered by calls."""
         for entry in called:
             self.add(entry)
         for point in entry_points(group=ENTRY_POINT_GROUP):
@@ -65,20 +69,42 @@ class Registry:
         return self.named(reasoning_parser, tool_parser, detected).family
 
     def named(self, reasoning_parser: str | None, tool_parser: str | None, family: Family | None = None) -> Format:
+        """A family with the named parsers in place of its own."""
         family = family or Family("named")
-        if reasoning_parser:
-            reasoning = self._syntax("reasoning", reasoning_parser, REASONING_PARSERS, lambda one: one.reasoning)
-            if reasoning != family.reasoning:
-                owner = self._owner(reasoning_parser, lambda one: one.reasoning == reasoning) if reasoning else None
-                family = replace(family, reasoning=reasoning, thinking=(owner or family).thinking)
-        if tool_parser:
-            calls = self._syntax("tool", tool_parser, TOOL_PARSERS, lambda one: one.calls)
-            if calls and calls != family.calls and (owner := self._owner(tool_parser, lambda one: one.calls == calls)):
-                stops, not_stops = family.stops + owner.stops, family.not_stops + owner.not_stops
-                family = replace(family, stops=stops, not_stops=not_stops, call_id=owner.call_id)
-            family = replace(family, calls=calls)
-        plugins = (self._plugins.get(name or "") for name in (tool_parser, reasoning_parser))
-        return Format(family, next((plugin for plugin in plugins if isinstance(plugin, type)), None))
+        if reasoning_parser and not self._keeps_own(family, reasoning_parser):
+            family = self._with_reasoning(family, reasoning_parser)
+        if tool_parser and not self._keeps_own(family, tool_parser):
+            family = self._with_calls(family, tool_parser)
+        for name in (tool_parser, reasoning_parser):
+            plugin = self._plugins.get(name or "")
+            if isinstance(plugin, type):
+                return Format(family, plugin)
+        return Format(family)
+
+    def _keeps_own(self, family: Family, parser: str) -> bool:
+        return parser in family.parsers and parser not in self._plugins
+
+    def _with_reasoning(self, family: Family, parser: str) -> Family:
+        reasoning = self._syntax("reasoning", parser, REASONING_PARSERS, lambda one: one.reasoning)
+        if reasoning == family.reasoning:
+            return family
+        owner = self._owner(parser, lambda one: one.reasoning == reasoning) if reasoning else None
+        return replace(family, reasoning=reasoning, thinking=(owner or family).thinking)
+
+    def _with_calls(self, family: Family, parser: str) -> Family:
+        calls = self._syntax("tool", parser, TOOL_PARSERS, lambda one: one.calls)
+        if calls == family.calls:
+            return family
+        owner = self._owner(parser, lambda one: one.calls == calls) if calls else None
+        if owner is None:
+            return replace(family, calls=calls)
+        return replace(
+            family,
+            calls=calls,
+            stops=family.stops + owner.stops,
+            not_stops=family.not_stops + owner.not_stops,
+            call_id=owner.call_id,
+        )
 
     def _owner(self, name: str, has_syntax: Callable[[Family], bool]) -> Family | None:
         """The family whose stops, call ids and thinking switch go with a named parser."""
@@ -92,8 +118,8 @@ class Registry:
         for own_name, plugin in self._plugins.items():
             if not isinstance(plugin, Family):
                 known[own_name] = None
-            elif syntax := part(plugin):
-                known[own_name] = syntax
+            elif part(plugin):
+                known[own_name] = part(plugin)
         if name not in known:
             raise StartupError(f"There is no {kind}_parser {name!r}; the known ones are {', '.join(sorted(known))}.")
         return known[name]
@@ -110,7 +136,7 @@ class Registry:
         self._sources.add(source)
 
     def _load_entry_point(self, point: EntryPoint) -> None:
-        """It names a plugin, or a module that registers its own."""
+        """An entry point names a plugin, or a module that registers its own."""
         plugin = point.load()
         if point.attr and self._plugins.get(point.name) is not plugin:
             self.add(Entry(plugin, (point.name,)))
@@ -126,7 +152,8 @@ def _run_file(file: Path) -> None:
     spec = spec_from_file_location(name, file)
     if not spec or not spec.loader:
         raise ImportError("its name must end in .py")
-    module = sys.modules[name] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
 
 
@@ -137,7 +164,9 @@ P = TypeVar("P", bound=Plugin)
 def register(plugin: P, names: Sequence[str] | str = (), *, replace: bool = False) -> P:
     """Make a Family or a parser class known, under `names` or else its own name."""
     own = plugin.name if isinstance(plugin, Family) else getattr(plugin, "__name__", "")
-    REGISTRY.add(Entry(plugin, (names,) if isinstance(names, str) else tuple(names or [own]), replace))
+    if isinstance(names, str):
+        names = [names]
+    REGISTRY.add(Entry(plugin, tuple(names or [own]), replace))
     return plugin
 
 

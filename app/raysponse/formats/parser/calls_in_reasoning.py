@@ -3,17 +3,19 @@
 from io import StringIO
 
 from raysponse.core.deltas import Append, Open
-from raysponse.formats.parser.calls import Calls, Found
+from raysponse.formats.parser.calls import CallScanner, Found
 from raysponse.formats.readers.lexer import Lexeme
+from raysponse.formats.spelling.notations import Elements, Tagged
 from raysponse.formats.spelling.syntax import CallSyntax
 from raysponse.formats.spelling.value_types import Tools
 
 
 class TentativeCalls:
-    """Holds both readings, as calls and as reasoning, until one of them is ruled out."""
+    """Call markup inside reasoning, held in both readings until one of them is ruled out."""
 
     def __init__(self, syntax: CallSyntax, tools: Tools, reasoning_closers: tuple[str, ...], opener: Lexeme) -> None:
-        self._reader = Calls(syntax, tools)
+        self._scanner = CallScanner(syntax, tools)
+        self._raw_value_openers = syntax.openers if isinstance(syntax.arguments, Tagged | Elements) else ()
         self._tools = tools
         self._reasoning_closers = reasoning_closers
         self._complete = False
@@ -29,7 +31,7 @@ class TentativeCalls:
         return self._closer.tokens if self._closer else 0
 
     def accept(self, lexeme: Lexeme) -> bool:
-        """False, with the lexeme left unread, if it shows that the draft is only reasoning."""
+        """Takes the lexeme. Returns False, and leaves it unread, if it shows that the calls are only reasoning."""
         if not self._fits(lexeme):
             return False
         # Even a closer inside a string ends the reasoning, if the string turns out not to be in a real call.
@@ -42,24 +44,27 @@ class TentativeCalls:
 
     def is_real_at_end(self, *, cut: bool) -> bool:
         found: list[Found] = []
-        self._reader.end(found, cut=cut)
-        return self._note(found) and self._complete
+        self._scanner.end(found, cut=cut)
+        return self._collect(found) and self._complete
 
     def as_reasoning(self) -> list[Lexeme]:
-        """Its markup comes back as plain text, so that it is not read a second time."""
+        """What was held, with its call markup as plain text so that it is not read a second time."""
         return [Lexeme(self._text.getvalue(), "text", self._tokens), *self._from_closer]
 
     def _fits(self, lexeme: Lexeme) -> bool:
         if self._closer:
             return not lexeme.text.strip()
+        if self._from_closer and lexeme.is_marker(*self._raw_value_openers):
+            return False  # The model abandoned a value and ended its reasoning. This call is a new one.
         found: list[Found] = []
-        self._reader.read(lexeme, found)
+        self._scanner.read(lexeme, found)
         if lexeme.is_marker(*self._reasoning_closers) and found[-1:] == [lexeme.text]:
             self._closer = lexeme
-            return self._note(found[:-1]) and self._complete
-        return self._note(found)
+            return self._collect(found[:-1]) and self._complete
+        return self._collect(found)
 
-    def _note(self, found: list[Found]) -> bool:
+    def _collect(self, found: list[Found]) -> bool:
+        """Keeps the parts of calls. Returns False if there is anything but declared, complete calls."""
         for part in found:
             if isinstance(part, str):
                 if part.strip():

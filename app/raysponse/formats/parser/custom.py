@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from raysponse.core.deltas import Append, Close, Delta, Open
 from raysponse.core.job import Finish, Piece
-from raysponse.formats.parser import state as parser
+from raysponse.formats.parser.state import Schemas, start
 from raysponse.formats.spelling.family import Family
-
-Schemas = Mapping[str, Mapping[str, Any]]
 
 
 class Parser(Protocol):
-    """Made for each reply from its tools' schemas by name, and pickled between any two calls."""
+    """A plugin's parser. It is made for each reply from its tools' schemas by name, and pickled between any two calls."""
 
     def feed(self, text: str, finish: Finish | None) -> list[Delta]:
-        """More of the answer. The last call has `finish`, and must close the open item."""
+        """Reads more of the answer. The last call has `finish`, and must close the open item."""
 
 
 class State(Protocol):
@@ -41,18 +39,21 @@ class Format:
     def start(
         self, tools: Schemas, prompt_end: str, marker_tokens: Mapping[str, int], *, verbatim: bool = False
     ) -> State:
-        """With `verbatim`, a grammar decides the answer, so none of its whitespace is layout."""
+        """A new reply's state. With `verbatim`, a grammar decides the answer, so none of its whitespace is layout."""
         if self.custom is None:
-            return parser.start(self.family, tools, prompt_end, marker_tokens)
-        reasoning = parser.start(replace(self.family, calls=None), {}, prompt_end, marker_tokens)
+            return start(self.family, tools, prompt_end, marker_tokens, verbatim=verbatim)
+        reasoning = start(replace(self.family, calls=None), {}, prompt_end, marker_tokens, verbatim=verbatim)
         return CustomState(reasoning, self.custom(tools))
 
 
 class CustomState:
+    """The parsing of one reply, whose reasoning the family reads and whose answer a plugin's parser reads."""
+
     extracts = True
 
     def __init__(self, reasoning: State, answer: Parser) -> None:
-        self._reasoning, self._answer = reasoning, answer
+        self._reasoning = reasoning
+        self._answer = answer
         self._in_answer = False
 
     @property
@@ -72,4 +73,6 @@ class CustomState:
                     pass
                 case _:
                     deltas.append(delta)
-        return deltas + self._answer.feed(text, finish) if text or finish else deltas
+        if text or finish:
+            deltas += self._answer.feed(text, finish)
+        return deltas

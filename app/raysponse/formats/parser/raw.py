@@ -7,6 +7,8 @@ from raysponse.core.job import Finish, Piece
 
 
 class RawState:
+    """The state of a reply that is passed on as it is."""
+
     reasoning_tokens = 0
     extracts = False
 
@@ -15,7 +17,12 @@ class RawState:
 
     def feed(self, pieces: Sequence[Piece], finish: Finish | None) -> list[Delta]:
         deltas: list[Delta] = []
-        if text := "".join(piece.text for piece in pieces):
-            deltas += [Append(text)] if self._is_open else [Open("message"), Append(text)]
+        text = "".join(piece.text for piece in pieces)
+        if text and not self._is_open:
+            deltas.append(Open("message"))
             self._is_open = True
-        return [*deltas, Close(complete=finish == "stop")] if finish and self._is_open else deltas
+        if text:
+            deltas.append(Append(text))
+        if finish and self._is_open:
+            deltas.append(Close(complete=finish == "stop"))
+        return deltas

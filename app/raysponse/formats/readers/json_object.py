@@ -1,29 +1,31 @@
-"""Calls written as one JSON object: {"name": "tide", "arguments": {"port": "Brest"}}."""
+"""Reads a call written as one JSON object: {"name": "tide", "arguments": {"port": "Brest"}}."""
 
 import re
-from collections.abc import Container
 from io import StringIO
 from typing import Literal
 
 from raysponse.core.deltas import Append, Close, Delta, Open
 from raysponse.formats.readers.json_value import JsonValue
 from raysponse.formats.readers.lexer import Lexeme
-from raysponse.formats.readers.reader import LONGEST_WORD, NAME, SPACE, is_callable, skip
+from raysponse.formats.readers.reader import LONGEST_WORD, NAME, SPACE, Reader, is_callable, skip
 from raysponse.formats.spelling.json_text import INVALID, as_object, load
 from raysponse.formats.spelling.notations import JsonObject
+from raysponse.formats.spelling.value_types import Tools
 
 _WORD = {"key": re.compile(r'[^"{}:]*'), "name": NAME}
+_ENVELOPE_KEYS = ("id", "type")  # These describe the call itself, unless the tool has such a parameter.
 
 _Place = Literal["start", "member", "key", "colon", "value", "name", "arguments", "other", "comma", "tail"]
 
 
-class JsonObjectReader:
+class JsonObjectReader(Reader):
     """Walks the members of the outer object. The arguments pass through as they are written."""
 
-    def __init__(self, notation: JsonObject, only: Container[str] | None) -> None:
-        """With no marker before it, an object is a call `only` to one of these tools, and with an arguments key."""
+    def __init__(self, notation: JsonObject, tools: Tools, *, declared_only: bool) -> None:
+        """With `declared_only` no marker came first, so a call needs a declared name and an arguments key."""
         self._notation = notation
-        self._only = only
+        self._tools = tools
+        self._declared_only = declared_only
         self._name = ""
         self._place: _Place = "start"
         self._call: Literal["unnamed", "open", "closed"] = "unnamed"
@@ -31,6 +33,7 @@ class JsonObjectReader:
         self._value = JsonValue()
         self._arguments: Literal["unseen", "held", "streamed"] = "unseen"
         self._held = StringIO()  # Arguments that come before the name, or that may need decoding.
+        self._other_members: list[tuple[str, StringIO]] = []  # They may be arguments written beside the name.
 
     def read(self, lexeme: Lexeme, out: list[Delta]) -> str | None:
         text = lexeme.text
@@ -45,12 +48,16 @@ class JsonObjectReader:
             if self._place in ("arguments", "other"):
                 at = self._read_value(text, at, out)
                 continue
-            at, fits = self._read_word(text, at, out) if self._place in _WORD else self._read_sign(text, at, out)
-            if not fits:
-                if self._call != "open":
-                    return text[at:]
-                # The name stands, so the client gets the rest as malformed arguments and can answer with an error.
-                self._place, self._arguments, self._value = "arguments", "held", JsonValue(stops="}")
+            read = self._read_word if self._place in _WORD else self._read_sign
+            at, fits = read(text, at, out)
+            if fits:
+                continue
+            if self._call != "open":
+                return text[at:]
+            # The name stands, so the client gets the rest as malformed arguments and can answer with an error.
+            self._place = "arguments"
+            self._arguments = "held"
+            self._value = JsonValue(stops="}")
         return None
 
     def end(self, out: list[Delta], *, cut: bool) -> None:
@@ -67,7 +74,8 @@ class JsonObjectReader:
             case "start", "{":
                 self._place = "member"
             case "member", '"':
-                self._place, self._word = "key", ""
+                self._place = "key" if self._notation.name_key or self._name else "name"
+                self._word = ""
             case "colon", ":":
                 self._place = "value"
             case "comma", ",":
@@ -75,7 +83,8 @@ class JsonObjectReader:
             case "value", first if self._word == self._notation.name_key and not self._name:
                 if first != '"':
                     return at, False
-                self._place, self._word = "name", ""
+                self._place = "name"
+                self._word = ""
             case "value", first:
                 self._begin_value(first, out)
                 return at, True
@@ -95,14 +104,15 @@ class JsonObjectReader:
             return end, False
         if self._place == "key":
             self._place = "colon"
-        elif is_callable(self._word, self._only):
-            self._place, self._name = "comma", self._word
-            if self._only is None or self._arguments == "held":
-                self._open(out)
-            if self._arguments == "held":
-                self._close(out)
-        else:
+            return end + 1, True
+        if not is_callable(self._word, self._tools if self._declared_only else None):
             return end, False
+        self._place = "comma" if self._notation.name_key else "colon"
+        self._name = self._word
+        if not self._declared_only or self._arguments == "held":
+            self._open(out)
+        if self._arguments == "held":
+            self._close(out)
         return end + 1, True
 
     def _open(self, out: list[Delta]) -> None:
@@ -111,19 +121,25 @@ class JsonObjectReader:
             self._call = "open"
 
     def _begin_value(self, first: str, out: list[Delta]) -> None:
-        self._place, self._value = "other", JsonValue.starting_with(first)
-        if self._word in self._notation.argument_keys and self._arguments == "unseen" and self._call != "closed":
+        self._value = JsonValue.starting_with(first)
+        holds_arguments = self._word in self._notation.argument_keys or not self._notation.name_key
+        if holds_arguments and self._arguments == "unseen" and self._call != "closed":
             self._open(out)
             self._place = "arguments"
             self._arguments = "streamed" if self._call == "open" and first in "{[" else "held"
+        else:
+            self._place = "other"
+            self._other_members.append((self._word, StringIO()))
 
     def _read_value(self, text: str, at: int, out: list[Delta]) -> int:
         end = self._value.find_end(text, at)
-        if self._place == "arguments":
-            if self._arguments == "streamed":
-                out.append(Append(text[at:end]))
-            else:
-                self._held.write(text[at:end])
+        if self._place == "other":
+            _, value = self._other_members[-1]
+            value.write(text[at:end])
+        elif self._arguments == "streamed":
+            out.append(Append(text[at:end]))
+        else:
+            self._held.write(text[at:end])
         if end is None:
             return len(text)
         if self._place == "arguments":
@@ -138,7 +154,22 @@ class JsonObjectReader:
         if self._call != "open":
             return
         held = self._held.getvalue()
-        if self._arguments != "streamed" and (arguments := held if as_written else as_object(held)):
-            out.append(Append(arguments))
+        if self._arguments == "unseen" and not as_written:
+            out.append(Append(self._arguments_beside_name()))
+        elif self._arguments != "streamed":
+            out.append(Append(held if as_written else as_object(held)))
         out.append(Close(closed))
-        self._call, self._held = "closed", StringIO()
+        self._call = "closed"
+        self._held = StringIO()
+
+    def _arguments_beside_name(self) -> str:
+        """The object's other members, if the tool declares any of them."""
+        declared = self._tools[self._name].parameters if self._name in self._tools else {}
+        if not any(key in declared for key, _ in self._other_members):
+            return "{}"
+        members = [
+            f'"{key}": {value.getvalue().strip()}'
+            for key, value in self._other_members
+            if key in declared or key not in _ENVELOPE_KEYS
+        ]
+        return "{" + ", ".join(members) + "}"

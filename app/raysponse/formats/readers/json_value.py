@@ -8,7 +8,7 @@ _SIGNS = re.compile(r'\\.?|["{}\[\],`]', re.DOTALL)
 
 @dataclass
 class JsonValue:
-    """An object or array ends with its own bracket. Anything else ends before one of `stops`."""
+    """A value in progress. An object or array ends with its own bracket, and anything else before one of `stops`."""
 
     brackets: str = "{}"  # The other kind is not counted, so that a missing one can't hide the end.
     stops: str = ""
@@ -19,12 +19,15 @@ class JsonValue:
 
     @classmethod
     def starting_with(cls, first: str) -> "JsonValue":
-        return cls("[]") if first == "[" else cls() if first == "{" else cls(stops=",}")
+        if first == "[":
+            return cls(brackets="[]")
+        return cls() if first == "{" else cls(stops=",}")
 
     def find_end(self, text: str, at: int) -> int | None:
         """Reads on from `text[at]`, which must exist. None means that the value goes on after `text`."""
         if self.escaped:
-            at, self.escaped = at + 1, False
+            at += 1
+            self.escaped = False
         for match in _SIGNS.finditer(text, at):
             sign = match[0]
             if sign == "\\":  # Alone only as the last character.

@@ -9,6 +9,8 @@ from raysponse.core.job import Piece
 
 
 class Lexeme(NamedTuple):
+    """A marker, or a run of text."""
+
     text: str
     kind: Literal["text", "marker", "stub"] = "text"  # A stub is the start of a marker, with which the output ended.
     tokens: int = 0  # Each token counts once, with the first lexeme that it helps to complete.
@@ -21,7 +23,7 @@ class Lexeme(NamedTuple):
 
 
 class Lexer:
-    """No marker may begin with another one: the shorter would always win."""
+    """Splits pieces into lexemes. Text that may begin a marker is held back, and the longest marker wins."""
 
     def __init__(self, markers: tuple[str, ...], marker_tokens: Mapping[str, int]) -> None:
         self._markers = markers
@@ -39,8 +41,10 @@ class Lexer:
                 self._due.append(self._by_token[piece.token])
             markers = (*self._spelled, *self._due)
 
-        text, self._stub = self._stub + piece.text, ""
-        lexemes, at = [], 0
+        text = self._stub + piece.text
+        self._stub = ""
+        lexemes = []
+        at = 0
         for match in _pattern(markers).finditer(text):
             if match.start() > at:
                 lexemes.append(self._lexeme(text[at : match.start()], "text"))
@@ -57,19 +61,22 @@ class Lexer:
 
     def end(self) -> Lexeme:
         """What was still held back. Its text may be empty."""
-        stub, self._stub = self._stub, ""
+        stub = self._stub
+        self._stub = ""
         return self._lexeme(stub, "stub" if stub else "text")
 
     def _lexeme(self, text: str, kind: Literal["text", "marker", "stub"]) -> Lexeme:
-        tokens, self._tokens = self._tokens, 0
+        tokens = self._tokens
+        self._tokens = 0
         return Lexeme(text, kind, tokens)
 
 
 @lru_cache(maxsize=256)
 def _pattern(markers: tuple[str, ...]) -> re.Pattern[str]:
-    stubs = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    whole, begun = ("|".join(map(re.escape, texts)) for texts in (markers, stubs))
     if not markers:
         return re.compile("(?!)")
+    stubs = {marker[:length] for marker in markers for length in range(1, len(marker))}
+    begun = "|".join(map(re.escape, stubs)) or "(?!)"
+    whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
     first = re.escape("".join({marker[0] for marker in markers}))  # Spares most characters the long list of stubs.
-    return re.compile(rf"(?=[{first}])(?:{whole}|(?P<stub>{begun or '(?!)'})\Z)")
+    return re.compile(rf"(?=[{first}])(?:(?P<stub>{begun})\Z|{whole})")

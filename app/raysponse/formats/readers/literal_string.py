@@ -13,7 +13,8 @@ _LETTERS = dict(zip("abfnrtv\\'\"", "\a\b\f\n\r\t\v\\'\"", strict=True)) | {"\n"
 
 def read_part(text: str, at: int, quote: str, *, raw: bool) -> tuple[int, str | None]:
     """Where the next part ends, and its JSON, or None for the closing quote. It is empty if more must come first."""
-    if plain := _PLAIN[quote[0]].match(text, at):
+    plain = _PLAIN[quote[0]].match(text, at)
+    if plain:
         return plain.end(), escape(plain[0])
     if text.startswith(quote, at):
         return at + len(quote), None
@@ -26,7 +27,8 @@ def read_part(text: str, at: int, quote: str, *, raw: bool) -> tuple[int, str | 
 
 
 def _decode(sequence: str) -> str:
-    letter, digits = sequence[1], sequence[2:]
+    letter = sequence[1]
+    digits = sequence[2:]
     if letter == "u" and digits:
         return sequence  # JSON has it too, and joins the halves of a pair.
     try:

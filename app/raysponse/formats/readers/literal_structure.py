@@ -1,4 +1,4 @@
-"""Checks the order of a literal's words and signs, and respells each as JSON."""
+"""Checks the order of a literal's words and signs, and writes each as JSON."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _FLOAT = re.compile(r"[-+]?[\d_]*(\.[\d_]*([eE][-+]?\d+)?|[eE][-+]?\d+)")
 
 
 class LiteralStructure:
-    """Each method returns JSON, or None if what it was given can't stand here."""
+    """The open brackets of a literal. Each method returns JSON, or None if what it was given can't stand here."""
 
     def __init__(self, assign: str) -> None:
         self._assign = assign
@@ -30,7 +30,8 @@ class LiteralStructure:
         if self._expects not in ("key", "value"):
             return None
         self._expects = "assign" if self._expects == "key" else "comma"
-        comma, self._comma = self._comma, ""
+        comma = self._comma
+        self._comma = ""
         return comma + start
 
     def sign(self, sign: str) -> str | None:
@@ -42,7 +43,8 @@ class LiteralStructure:
             self._expects = self._first
             return written
         if sign == "," and self._expects == "comma":
-            self._expects, self._comma = self._first, ", "
+            self._expects = self._first
+            self._comma = ", "
             return ""
         if self._expects == "assign" and sign == (self._assign if len(self._open) == 1 else ":"):
             self._expects = "value"
@@ -50,7 +52,8 @@ class LiteralStructure:
         if sign == _CLOSERS[self._open[-1]] and self._expects in ("comma", self._first):
             written = "}" if self._in_object else "]"
             self._open.pop()
-            self._expects, self._comma = "comma", ""
+            self._expects = "comma"
+            self._comma = ""
             return written
         return None
 

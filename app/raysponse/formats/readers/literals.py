@@ -1,12 +1,14 @@
-"""Arguments written as source code: (port="Brest") or {port:<|"|>Brest<|"|>}."""
+"""Reads arguments written as source code: (port="Brest") or {port:<|"|>Brest<|"|>}."""
 
 import re
 from io import StringIO
+from typing import NamedTuple
 
 from raysponse.core.deltas import Append, Close, Delta
 from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.readers.literal_string import read_part
 from raysponse.formats.readers.literal_structure import LiteralStructure
+from raysponse.formats.readers.reader import Reader, skip
 from raysponse.formats.spelling.json_text import escape
 from raysponse.formats.spelling.notations import Literals
 
@@ -15,7 +17,14 @@ _WORD = re.compile(r"""[^{}\[\](),:="']+""")
 _HELD_CHARACTERS = 80
 
 
-class LiteralArguments:
+class _Held(NamedTuple):
+    written: str
+    json: str
+
+
+class LiteralArguments(Reader):
+    """Turns literals into JSON as they arrive. From the first fault on, the text passes through as written."""
+
     def __init__(self, notation: Literals) -> None:
         self._notation = notation
         self._structure: LiteralStructure | None = LiteralStructure(notation.assign)  # None once malformed.
@@ -24,7 +33,7 @@ class LiteralArguments:
         self._raw = False
         self._word = StringIO()
         self._unread = ""  # The start of an escape, or of three quotes.
-        self._held: tuple[str, str] | None = ("", "")  # As written, and as JSON.
+        self._held: _Held | None = _Held("", "")
 
     def read(self, lexeme: Lexeme, out: list[Delta]) -> str | None:
         if self._quote and self._quote == self._notation.quote:
@@ -44,18 +53,20 @@ class LiteralArguments:
         return None
 
     def end(self, out: list[Delta], *, cut: bool) -> None:
-        absent = self._held == ("", "") and not cut
+        absent = self._held == _Held("", "") and not cut
         self._give_up(out)
         out += [Append("{}" if absent else self._word.getvalue() + self._unread), Close(absent)]
 
     def _read_text(self, text: str, out: list[Delta], *, last: bool) -> str | None:
-        text, self._unread, at = self._unread + text, "", 0
+        text = self._unread + text
+        self._unread = ""
+        at = 0
         while at < len(text):
             if self._quote:
                 end = self._read_string(text, at, out)
-            elif word := _WORD.match(text, at):
-                self._word.write(word[0])
-                end = word.end()
+            elif _WORD.match(text[at]):
+                end = skip(_WORD, text, at)
+                self._word.write(text[at:end])
             elif text[at] in "\"'":
                 end = self._read_quote(text, at, out, last=last)
             else:
@@ -79,7 +90,8 @@ class LiteralArguments:
         return end
 
     def _read_quote(self, text: str, at: int, out: list[Delta], *, last: bool) -> int:
-        triple, ahead = text[at] * 3, text[at : at + 3]
+        triple = text[at] * 3
+        ahead = text[at : at + 3]
         if len(ahead) < 3 and triple.startswith(ahead) and not last:
             return at
         prefix = self._word.getvalue()
@@ -91,16 +103,21 @@ class LiteralArguments:
         return at + len(self._quote)
 
     def _open_string(self, quote: str, prefix: str, out: list[Delta]) -> None:
-        self._quote, self._raw = quote, prefix.strip().lower() == "r"
+        self._quote = quote
+        self._raw = prefix.strip().lower() == "r"
         self._emit(prefix + quote, self._structure.item('"') if self._structure else None, out)
 
     def _read_sign(self, sign: str, out: list[Delta]) -> None:
         self._end_word(out)
-        self._depth += (sign == self._notation.brackets.open) - (sign == self._notation.brackets.close)
+        if sign == self._notation.brackets.open:
+            self._depth += 1
+        elif sign == self._notation.brackets.close:
+            self._depth -= 1
         self._emit(sign, self._structure.sign(sign) if self._structure else None, out)
 
     def _end_word(self, out: list[Delta]) -> None:
-        if word := self._word.getvalue():
+        word = self._word.getvalue()
+        if word:
             self._word = StringIO()
             self._emit(word, self._structure.word(word.strip()) if self._structure else None, out)
 
@@ -111,16 +128,17 @@ class LiteralArguments:
         elif self._held is None:
             out.append(Append(json))
         else:
-            self._held = (self._held[0] + written, self._held[1] + json)
-            if len(self._held[0]) > _HELD_CHARACTERS:
+            self._held = _Held(self._held.written + written, self._held.json + json)
+            if len(self._held.written) > _HELD_CHARACTERS:
                 self._flush(out)
 
     def _flush(self, out: list[Delta]) -> None:
         if self._held:
-            out.append(Append(self._held[1]))
+            out.append(Append(self._held.json))
         self._held = None
 
     def _give_up(self, out: list[Delta]) -> None:
         if self._held:
-            out.append(Append(self._held[0]))
-        self._held = self._structure = None
+            out.append(Append(self._held.written))
+        self._held = None
+        self._structure = None

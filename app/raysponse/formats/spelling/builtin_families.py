@@ -18,6 +18,7 @@ def _thinking(family: Family, name: str, switch: ThinkingSwitch | None = None) -
 
 HERMES = Family("hermes", calls=syntaxes.HERMES_CALLS, marks=("<tool_call>",), stops=("<|im_end|>",))
 QWEN3 = replace(HERMES, name="qwen3", reasoning=THINK, marks=(THINK.close,))
+THINK_OPENER = replace(QWEN3, name="think_opener", marks=(THINK.open,))  # Its template only opens the reasoning.
 QWEN3_CODER = replace(HERMES, name="qwen3_coder", calls=syntaxes.QWEN_XML_CALLS, marks=("<function=", "<parameter="))
 QWEN35 = _thinking(QWEN3_CODER, "qwen35", ON_BY_DEFAULT)  # Its templates differ in their defaults.
 
@@ -40,6 +41,29 @@ DEEPSEEK_V32 = replace(
     DEEPSEEK_V31, name="deepseek_v32", calls=syntaxes.DEEPSEEK_V32_CALLS, marks=("｜DSML｜", "function_calls>")
 )
 DEEPSEEK_V4 = replace(DEEPSEEK_V31, name="deepseek_v4", calls=syntaxes.DEEPSEEK_V4_CALLS, marks=("｜DSML｜",))
+DEEPSEEK_V41 = replace(
+    DEEPSEEK_V31,
+    name="deepseek_v41",
+    calls=syntaxes.DEEPSEEK_V41_CALLS,
+    marks=("｜DSML｜", " calls>"),
+    thinking=THINKING,
+)
+
+MUSE_GLIMMER = Family(
+    "muse_glimmer",
+    syntaxes.MUSE_THINK,
+    syntaxes.MUSE_CALLS,
+    marks=("<atem:invoke", "to=self"),
+    stops=("<|eot|>",),
+    not_stops=("<|eom|>",),
+    thinking=ThinkingSwitch("reasoning_strength", on="high", off="low"),  # It can't stop thinking.
+)
+MUSE_SPARK = replace(
+    MUSE_GLIMMER,
+    name="muse_spark",
+    marks=(*MUSE_GLIMMER.marks, "reasoning_effort"),
+    thinking=ThinkingSwitch("reasoning_effort", on="high", off="low"),
+)
 
 HARMONY = Family(
     "harmony",
@@ -99,8 +123,63 @@ KIMI_K2 = Family(
     call_id="functions.{name}:{number}",
 )
 KIMI_K2_THINKING = _thinking(KIMI_K2, "kimi_k2_thinking", THINKING)
+KIMI_K3 = Family(
+    "kimi_k3",
+    syntaxes.KIMI_K3_THINK,
+    syntaxes.KIMI_K3_CALLS,
+    marks=("<|open|>", "<|sep|>", "<|end_of_msg|>"),
+    stops=("<|end_of_msg|>",),
+    thinking=THINKING,
+)
 
 MINIMAX_M2 = Family("minimax_m2", THINK, syntaxes.MINIMAX_M2_CALLS, marks=("<minimax:tool_call>",), stops=("[e~[",))
+MINIMAX_M3 = Family(
+    "minimax_m3",
+    syntaxes.MINIMAX_M3_THINK,
+    syntaxes.MINIMAX_M3_CALLS,
+    marks=("]<]minimax[>[",),
+    stops=MINIMAX_M2.stops,
+    thinking=ThinkingSwitch("thinking_mode", on="enabled", off="disabled"),
+)
+
+HY3_PREVIEW = Family(
+    "hy3_preview",
+    THINK,
+    syntaxes.HY3_PREVIEW_CALLS,
+    marks=("<tool_sep", "<｜hy_"),
+    stops=("<｜hy_eos｜>",),
+    thinking=ThinkingSwitch("reasoning_effort", on="high", off="no_think"),
+)
+HY3 = replace(
+    HY3_PREVIEW,
+    name="hy3",
+    reasoning=syntaxes.HY3_THINK,
+    calls=syntaxes.HY3_CALLS,
+    marks=(*HY3_PREVIEW.marks, ":opensource"),
+    stops=("<｜hy_eos:opensource｜>",),
+    parsers=("hy_v3",),
+)
+
+LFM2 = Family("lfm2", calls=syntaxes.LFM2_CALLS, marks=("<|tool_call_start|>",), stops=HERMES.stops)
+LFM2_THINKING = _thinking(LFM2, "lfm2_thinking")
+# These templates list the tools, and print no calls.
+LFM2_LIST = replace(LFM2, name="lfm2_list", marks=("List of tools: ", "<|im_start|>"))
+LFM2_LIST_THINKING = _thinking(LFM2_LIST, "lfm2_list_thinking")
+
+NEMOTRON = Family(
+    "nemotron", calls=syntaxes.NEMOTRON_CALLS, marks=("<TOOLCALL>",), stops=("<SPECIAL_12>", "<|eot_id|>")
+)
+NEMOTRON_THINKING = _thinking(NEMOTRON, "nemotron_thinking")
+
+OLMO3 = Family("olmo3", calls=syntaxes.OLMO3_CALLS, marks=("<functions>", "<function_calls>"), stops=HERMES.stops)
+OLMO3_THINK = replace(OLMO3, name="olmo3_think", reasoning=THINK, marks=(*OLMO3.marks, THINK.open))
+
+SEED_OSS = Family(
+    "seed_oss", syntaxes.SEED_OSS_THINK, syntaxes.SEED_OSS_CALLS, marks=("<seed:tool_call>",), stops=("<seed:eos>",)
+)
+
+PHI4_MINI = Family("phi4_mini", calls=syntaxes.PHI4_MINI_CALLS, marks=("<|tool|>", "<|/tool|>"), stops=("<|end|>",))
+PHI4_MINI_THINKING = _thinking(PHI4_MINI, "phi4_mini_thinking")
 
 GRANITE3 = Family(
     "granite3", calls=syntaxes.GRANITE_CALLS, marks=("<|start_of_role|>", "<|tool_call|>"), stops=("<|end_of_text|>",)
@@ -118,14 +197,20 @@ GRANITE33 = replace(
 
 # In the order of detection: a family comes before any whose marks its models have too.
 FAMILIES: tuple[Family, ...] = (
-    HARMONY,
-    *(DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_R1, DEEPSEEK_V3, DEEPSEEK_V31),
-    *(KIMI_K2_THINKING, KIMI_K2),
-    MINIMAX_M2,
+    *(MUSE_SPARK, MUSE_GLIMMER, HARMONY),
+    *(DEEPSEEK_V41, DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_R1, DEEPSEEK_V3, DEEPSEEK_V31),
+    *(KIMI_K3, KIMI_K2_THINKING, KIMI_K2),
+    *(MINIMAX_M3, MINIMAX_M2),
+    *(HY3, HY3_PREVIEW),
+    *(LFM2_THINKING, LFM2, LFM2_LIST_THINKING, LFM2_LIST),
+    *(NEMOTRON_THINKING, NEMOTRON),
+    *(OLMO3_THINK, OLMO3),
+    SEED_OSS,
+    *(PHI4_MINI_THINKING, PHI4_MINI),
     GEMMA4,
     *(GLM45, GLM47),
     *(MISTRAL_REASONING, MISTRAL_IDS, MISTRAL, MISTRAL_OLD),
     *(GRANITE32, GRANITE33, GRANITE3),
     *(LLAMA4_JSON, LLAMA4, LLAMA3),
-    *(QWEN35, QWEN3_CODER, QWEN3, HERMES),
+    *(QWEN35, QWEN3_CODER, QWEN3, THINK_OPENER, HERMES),
 )

@@ -2,17 +2,9 @@
 
 from dataclasses import replace
 
-from raysponse.formats.spelling.syntax import (
-    CallSyntax,
-    Channels,
-    Json,
-    JsonObject,
-    Literals,
-    Markers,
-    Name,
-    ReasoningSyntax,
-    Tagged,
-)
+from raysponse.formats.spelling.markers import Markers
+from raysponse.formats.spelling.notations import Elements, Json, JsonObject, Literals, Tagged
+from raysponse.formats.spelling.syntax import CallSyntax, Channels, Name, ReasoningSyntax
 
 HARMONY_CHANNELS = Channels(
     start="<|start|>",
@@ -25,6 +17,17 @@ HARMONY_CHANNELS = Channels(
     answer="final",
     recipient="to=functions.",
 )
+MUSE_CHANNELS = Channels(
+    start="<|start|>",
+    channel=" to=",
+    constrain="",
+    message="<|message|>",
+    ends=("<|eom|>", "<|eot|>"),
+    role="assistant",
+    reasoning="self",
+    answer="user",
+    recipient="to=",
+)
 
 THINK = ReasoningSyntax("<think>", "</think>")
 MISTRAL_THINK = ReasoningSyntax("[THINK]", "[/THINK]")
@@ -36,6 +39,16 @@ GRANITE_THINK = ReasoningSyntax(
     variant=Markers("Here's my thought process:", "Here's my response:"),
 )
 GRANITE33_THINK = replace(THINK, answer=Markers("<response>", "</response>"))
+MUSE_THINK = ReasoningSyntax(" to=self<|message|>", "<|eom|>", channels=MUSE_CHANNELS)
+KIMI_K3_THINK = ReasoningSyntax(
+    "<|open|>think<|sep|>",
+    "<|close|>think<|sep|>",
+    answer=Markers("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+    turn_close="<|close|>message<|sep|>",
+)
+MINIMAX_M3_THINK = ReasoningSyntax("<mm:think>", "</mm:think>", lone_closer=True)
+HY3_THINK = ReasoningSyntax("<think:opensource>", "</think:opensource>")
+SEED_OSS_THINK = ReasoningSyntax("<seed:think>", "</seed:think>")
 
 HERMES_CALLS = CallSyntax(
     call=Markers("<tool_call>", "</tool_call>"), arguments=JsonObject(), layout="\n", separator="\n"
@@ -49,6 +62,7 @@ QWEN_XML_CALLS = CallSyntax(
     layout="\n",
     separator="\n",
 )
+SEED_OSS_CALLS = replace(QWEN_XML_CALLS, wrapper=Markers("<seed:tool_call>", "</seed:tool_call>"))
 
 DEEPSEEK_V31_CALLS = CallSyntax(
     section=Markers("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
@@ -75,6 +89,26 @@ DEEPSEEK_V32_CALLS = CallSyntax(
     separator="\n",
 )
 DEEPSEEK_V4_CALLS = replace(DEEPSEEK_V32_CALLS, section=Markers("<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"))
+DEEPSEEK_V41_CALLS = replace(
+    DEEPSEEK_V32_CALLS,
+    section=Markers("<｜DSML｜ calls>", "</｜DSML｜ calls>"),
+    call=Markers('<｜DSML｜ invoke name="', "</｜DSML｜ invoke>"),
+    arguments=Tagged(
+        key=Markers('<｜DSML｜ parameter name="', '"'),
+        value=Markers(' string="true">', "</｜DSML｜ parameter>"),
+        json_open=' string="false">',
+    ),
+)
+
+MUSE_CALLS = CallSyntax(
+    section=Markers("<atem:function_calls>", "</atem:function_calls>"),
+    call=Markers('<atem:invoke name="', "</atem:invoke>"),
+    name=Name(close='">'),
+    arguments=Tagged(key=Markers('<atem:parameter name="', '">'), value=Markers("", "</atem:parameter>")),
+    layout="\n",
+    separator="<|eom|><|start|>assistant",
+    channels=MUSE_CHANNELS,
+)
 
 HARMONY_CALLS = CallSyntax(
     call=Markers("<|channel|>", "<|call|>"),
@@ -94,6 +128,12 @@ PYTHONIC_CALLS = CallSyntax(
     listed=True,
     arguments=Literals(Markers("(", ")"), assign="=", comma=", ", constants=("True", "False", "None")),
     separator=", ",
+)
+LFM2_CALLS = replace(PYTHONIC_CALLS, wrapper=None, section=Markers("<|tool_call_start|>", "<|tool_call_end|>"))
+OLMO3_CALLS = CallSyntax(
+    section=Markers("<function_calls>", "</function_calls>"),
+    arguments=Literals(Markers("(", ")"), assign="=", comma=", "),
+    separator="\n",
 )
 
 _MISTRAL_LIST = CallSyntax(section=Markers("[TOOL_CALLS]", ""), listed=True, arguments=JsonObject(), separator=", ")
@@ -116,11 +156,42 @@ GLM47_CALLS = CallSyntax(
 )
 GLM45_CALLS = replace(GLM47_CALLS, layout="\n", separator="\n")
 
+
+def _hy3_calls(suffix: str) -> CallSyntax:
+    """Hy3's release puts a suffix in every tag, and its preview puts none."""
+
+    def element(name: str) -> Markers:
+        return Markers(f"<{name}{suffix}>", f"</{name}{suffix}>")
+
+    return CallSyntax(
+        section=element("tool_calls"),
+        call=element("tool_call"),
+        name=Name(close=element("tool_sep").open),
+        arguments=Tagged(key=element("arg_key"), value=element("arg_value")),
+        layout="\n",
+        separator="\n",
+    )
+
+
+HY3_CALLS = _hy3_calls(":opensource")
+HY3_PREVIEW_CALLS = _hy3_calls("")
+
 KIMI_K2_CALLS = CallSyntax(
     section=Markers("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     call=Markers("<|tool_call_begin|>", "<|tool_call_end|>"),
     name=Name(namespace="functions.", id_open=":", id="0", close="<|tool_call_argument_begin|>"),
     arguments=Json(),
+)
+KIMI_K3_CALLS = CallSyntax(
+    section=Markers("<|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
+    around=Markers("<|close|>response<|sep|>", KIMI_K3_THINK.turn_close),
+    call=Markers('<|open|>call tool="', "<|close|>call<|sep|>"),
+    name=Name(id_open='" index="', id="1", close='"<|sep|>'),
+    arguments=Tagged(
+        key=Markers('<|open|>argument key="', '"'),
+        value=Markers(' type="string"<|sep|>', "<|close|>argument<|sep|>"),
+        json_open=' type="{type}"<|sep|>',
+    ),
 )
 
 MINIMAX_M2_CALLS = CallSyntax(
@@ -131,23 +202,48 @@ MINIMAX_M2_CALLS = CallSyntax(
     layout="\n",
     separator="\n",
 )
+MINIMAX_M3_CALLS = CallSyntax(
+    section=Markers("]<]minimax[>[<tool_call>", "]<]minimax[>[</tool_call>"),
+    call=Markers(']<]minimax[>[<invoke name="', "]<]minimax[>[</invoke>"),
+    name=Name(close='">'),
+    arguments=Elements(tag_open="]<]minimax[>[<"),
+    layout="\n",
+    separator="\n",
+)
 
-GRANITE_CALLS = CallSyntax(section=Markers("<|tool_call|>", ""), listed=True, arguments=JsonObject(), separator=", ")
+_JSON_LIST = CallSyntax(listed=True, arguments=JsonObject(), separator=", ")
+# Granite 3.1's weights write the variant, though its template asks for the token.
+GRANITE_CALLS = replace(_JSON_LIST, section=Markers("<|tool_call|>", ""), variant=HERMES_CALLS.call)
+NEMOTRON_CALLS = replace(_JSON_LIST, section=Markers("<TOOLCALL>", "</TOOLCALL>"))
+PHI4_MINI_CALLS = replace(
+    _JSON_LIST, section=Markers("<|tool_call|>", "<|/tool_call|>"), variant=Markers("functools[", "")
+)
 
 REASONING_PARSERS: dict[str, ReasoningSyntax] = {
     "deepseek_r1": THINK,
     "deepseek_v3": THINK,
     "deepseek_v4": THINK,
+    "deepseek_v41": THINK,
     "gemma4": GEMMA4_THINK,
     "glm45": THINK,
     "glm47": THINK,
     "granite": GRANITE_THINK,
     "granite33": GRANITE33_THINK,
+    "hy_v3": THINK,
+    "hy_v3_opensource": HY3_THINK,
     "kimi_k2": THINK,
+    "kimi_k3": KIMI_K3_THINK,
     "minimax_m2": THINK,
+    "minimax_m3": MINIMAX_M3_THINK,
     "mistral": MISTRAL_THINK,
+    "muse": MUSE_THINK,
+    "muse_glimmer": MUSE_THINK,
+    "musespark": MUSE_THINK,
+    "nemotron_v3": THINK,
+    "olmo3": THINK,
     "openai_gptoss": HARMONY_THINK,
     "qwen3": THINK,
+    "seed_oss": SEED_OSS_THINK,
 }
 
 TOOL_PARSERS: dict[str, CallSyntax] = {
@@ -155,20 +251,33 @@ TOOL_PARSERS: dict[str, CallSyntax] = {
     "deepseek_v31": DEEPSEEK_V31_CALLS,
     "deepseek_v32": DEEPSEEK_V32_CALLS,
     "deepseek_v4": DEEPSEEK_V4_CALLS,
+    "deepseek_v41": DEEPSEEK_V41_CALLS,
     "gemma4": GEMMA4_CALLS,
     "glm45": GLM45_CALLS,
     "glm47": GLM47_CALLS,
     "granite": GRANITE_CALLS,
     "granite4": HERMES_CALLS,
     "hermes": HERMES_CALLS,
+    "hy_v3": HY3_PREVIEW_CALLS,
+    "hy_v3_opensource": HY3_CALLS,
     "kimi_k2": KIMI_K2_CALLS,
+    "kimi_k3": KIMI_K3_CALLS,
+    "lfm2": LFM2_CALLS,
     "llama3_json": LLAMA3_CALLS,
     "llama4_json": LLAMA3_CALLS,
     "llama4_pythonic": PYTHONIC_CALLS,
     "minimax_m2": MINIMAX_M2_CALLS,
+    "minimax_m3": MINIMAX_M3_CALLS,
     "mistral": MISTRAL_CALLS,
+    "muse": MUSE_CALLS,
+    "muse_glimmer": MUSE_CALLS,
+    "musespark": MUSE_CALLS,
+    "nemotron_json": NEMOTRON_CALLS,
+    "olmo3": OLMO3_CALLS,
     "openai": HARMONY_CALLS,
+    "phi4_mini_json": PHI4_MINI_CALLS,
     "pythonic": PYTHONIC_CALLS,
     "qwen3_coder": QWEN_XML_CALLS,
     "qwen3_xml": QWEN_XML_CALLS,
+    "seed_oss": SEED_OSS_CALLS,
 }

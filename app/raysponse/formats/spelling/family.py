@@ -1,8 +1,8 @@
-"""A family is data and nothing else. What its spelling means is the same for all, and is in the parser."""
+"""A model family: a value that holds only spelling. What the spelling means is in the parser."""
 
 from dataclasses import KW_ONLY, dataclass
 
-from raysponse.formats.spelling.syntax import CallSyntax, ReasoningSyntax
+from raysponse.formats.spelling.syntax import CallSyntax, Channels, ReasoningSyntax
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,18 @@ class ThinkingSwitch:
     off: bool | str = False
 
     def variables(self, thinking: bool | None) -> dict[str, bool | str]:
-        thinking = self.default if thinking is None else thinking
-        return {} if thinking is None else {self.variable: self.on if thinking else self.off}
+        """What to pass to the template."""
+        if thinking is None:
+            thinking = self.default
+        if thinking is None:
+            return {}
+        return {self.variable: self.on if thinking else self.off}
 
 
 @dataclass(frozen=True)
 class Family:
+    """How a group of models writes reasoning and calls, and how its template is recognized."""
+
     name: str
     reasoning: ReasoningSyntax | None = None
     calls: CallSyntax | None = None
@@ -30,6 +36,15 @@ class Family:
     not_stops: tuple[str, ...] = ()  # Tokens that don't, even if it names them.
     thinking: ThinkingSwitch = ThinkingSwitch()
     call_id: str = "{id}"  # A past call's, from the client's `id`, the tool's `name` and the call's `number`.
+    parsers: tuple[str, ...] = ()  # Parser names that mean this family's own spelling, where siblings' differs.
+
+    @property
+    def channels(self) -> Channels | None:
+        """The markup of message headers, if the output has them."""
+        for syntax in (self.reasoning, self.calls):
+            if syntax and syntax.channels:
+                return syntax.channels
+        return None
 
     @property
     def markers(self) -> tuple[str, ...]:

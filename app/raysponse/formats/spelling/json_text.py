@@ -10,6 +10,7 @@ dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def load(text: str) -> object:
+    """The value, or INVALID."""
     try:
         return from_json(text.encode(), allow_inf_nan=False)
     except ValueError:
@@ -17,7 +18,7 @@ def load(text: str) -> object:
 
 
 def escape(text: str) -> str:
-    """As it stands inside a JSON string."""
+    """The text as it stands inside a JSON string."""
     return dump(text)[1:-1]
 
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from raysponse.formats.spelling.json_text import dump, load
 from raysponse.formats.spelling.markers import Markers, tags
+from raysponse.formats.spelling.value_types import types_of
+
+JSON_TYPES = ("number", "boolean", "null", "array", "object")  # All but the string.
 
 
 @dataclass(frozen=True)
 class JsonObject:
     """The name and the arguments in one object: {"name": "tide", "arguments": {"port": "Brest"}}."""
 
-    name_key: str = "name"
+    name_key: str = "name"  # If empty, the name is the key of the arguments: {"tide": {"port": "Brest"}}.
     # Any is read, and the first is written. Small models copy "parameters" from the tool's definition.
     argument_keys: tuple[str, ...] = ("arguments", "parameters")
 
@@ -20,6 +23,8 @@ class JsonObject:
         return ()
 
     def write(self, name: str, arguments: str) -> list[str]:
+        if not self.name_key:
+            return [f"{{{dump(name)}: {arguments}}}"]
         return [f'{{"{self.name_key}": {dump(name)}, "{self.argument_keys[0]}": {arguments}}}']
 
 
@@ -44,7 +49,12 @@ class Tagged:
     key: Markers
     value: Markers
     padding: str = ""  # One character on each side of a value, which is not part of it.
-    json_open: str = ""  # Opens a value that is JSON. `value.open` then means a string, whatever the schema says.
+    # Opens a value that is JSON, and may name its `{type}`. `value.open` then means a string, whatever the schema says.
+    json_open: str = ""
+
+    def json_opener(self, kind: str) -> str:
+        """What opens a value of one of the JSON_TYPES."""
+        return self.json_open.replace("{type}", kind) or self.value.open
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -57,11 +67,41 @@ class Tagged:
         return [part for key, value in members.items() for part in self._write_member(key, value)]
 
     def _write_member(self, key: str, value: object) -> list[str]:
-        opener, text = self.value.open, value
-        if not isinstance(value, str):
-            opener, text = self.json_open or opener, dump(value)
+        if isinstance(value, str):
+            opener = self.value.open
+            text = value
+        else:
+            (kind,) = types_of(value).intersection(JSON_TYPES)
+            opener = self.json_opener(kind)
+            text = dump(value)
         parts = [self.key.open + key + self.key.close, f"{opener}{self.padding}{text}{self.padding}{self.value.close}"]
         return parts if tags(opener) else ["".join(parts)]
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Nested elements named by their keys, with raw text typed by the schema: <stops><item>Brest</item></stops>."""
+
+    tag_open: str  # Begins every tag, in place of a plain `<`.
+    item: str = "item"  # The name of an array's elements.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.tag_open,)
+
+    def write(self, arguments: str) -> list[str]:
+        members = load(arguments)
+        return [self._content(members) if isinstance(members, dict) else arguments]
+
+    def _content(self, value: object) -> str:
+        if isinstance(value, dict):
+            return "".join(self._element(key, member) for key, member in value.items())
+        if isinstance(value, list):
+            return "".join(self._element(self.item, item) for item in value)
+        return value if isinstance(value, str) else dump(value)
+
+    def _element(self, key: str, value: object) -> str:
+        return f"{self.tag_open}{key}>{self._content(value)}{self.tag_open}/{key}>"
 
 
 @dataclass(frozen=True)
@@ -102,4 +142,4 @@ class Literals:
         return dump(value)
 
 
-Notation = JsonObject | Json | Tagged | Literals
+Notation = JsonObject | Json | Tagged | Elements | Literals

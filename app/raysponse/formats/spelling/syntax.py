@@ -3,16 +3,16 @@
 from dataclasses import astuple, dataclass
 
 from raysponse.formats.spelling.markers import Markers, tags
-from raysponse.formats.spelling.notations import Json, JsonObject, Literals, Notation, Tagged
+from raysponse.formats.spelling.notations import Elements, JsonObject, Notation
 
-__all__ = ["CallSyntax", "Channels", "Json", "JsonObject", "Literals", "Markers", "Name", "ReasoningSyntax", "Tagged"]
+__all__ = ["CallSyntax", "Channels", "Markers", "Name", "ReasoningSyntax"]
 
 _UNMARKED = Markers("", "")
 
 
 @dataclass(frozen=True)
 class Channels:
-    """Harmony's frame: the output is a run of messages, and the header of each says what it is."""
+    """The markup of output that is a run of messages, where the header of each says what it is."""
 
     start: str
     channel: str
@@ -25,17 +25,26 @@ class Channels:
     recipient: str  # Comes before the name of a tool.
 
     @property
+    def address(self) -> str:
+        """What comes before any recipient, without the tools' namespace."""
+        return self.recipient.partition("=")[0] + "="
+
+    @property
     def markers(self) -> tuple[str, ...]:
-        return self.start, self.channel, self.constrain, self.message, *self.ends
+        return tags(self.start, self.channel, self.constrain, self.message, *self.ends)
 
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """The markers around reasoning, and any that come with it around the answer."""
+
     open: str
     close: str
     variant: Markers | None = None  # Another spelling of the two, which is only read.
     answer: Markers | None = None  # Around the answer that follows.
     channels: Channels | None = None
+    lone_closer: bool = False  # The model may begin with the closer, to show that it won't think.
+    turn_close: str = ""  # Follows the answer and the calls, and is dropped.
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -49,16 +58,19 @@ class ReasoningSyntax:
     def markers(self) -> tuple[str, ...]:
         if self.channels:
             return self.channels.markers
-        return *self.openers, *self.closers, *(astuple(self.answer) if self.answer else ())
+        answer = astuple(self.answer) if self.answer else ()
+        return _distinct(*self.openers, *self.closers, *answer, self.turn_close)
 
     @property
     def forced_close(self) -> str:
         """What an engine writes to end the reasoning, so that the answer comes next."""
-        if frame := self.channels:
+        frame = self.channels
+        if frame:
             return self.close + frame.start + frame.role + frame.channel + frame.answer + frame.message
         return self.close + (self.answer.open if self.answer else "")
 
     def is_open_after(self, prompt: str) -> bool:
+        """Whether the prompt leaves the model inside its reasoning."""
         return prompt.rstrip().endswith(tuple(opener.rstrip() for opener in self.openers))
 
 
@@ -78,14 +90,20 @@ class Name:
         return tags(self.open, self.id_open, self.close)
 
     def write(self, name: str) -> str:
-        return self.keyword + self.open + self.namespace + name + (self.id and self.id_open + self.id) + self.close
+        call_id = self.id_open + self.id if self.id else ""
+        return self.keyword + self.open + self.namespace + name + call_id + self.close
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """With no `section` and no opener in `call`, only a declared tool at the start of the answer makes a call."""
+    """How tool calls are written.
+
+    With no `section` and no opener in `call`, only a declared tool at the start of the answer makes a call.
+    """
 
     section: Markers | None = None  # Around all the calls.
+    variant: Markers | None = None  # Another spelling of the section, which is read but not written.
+    around: Markers | None = None  # Other markup before and after the section, which a grammar must allow.
     wrapper: Markers | None = None  # In place of a section: around each call, and the model may leave it out.
     listed: bool = False  # The calls stand in square brackets.
     call: Markers = _UNMARKED
@@ -107,17 +125,29 @@ class CallSyntax:
     @property
     def openers(self) -> tuple[str, ...]:
         """The markers with which calls can begin in the midst of text."""
-        if self.section:
-            return (self.section.open,)
-        return tuple(filter(None, (self.outer.open, self.call.open))) if self.is_marked else ()
+        if not self.is_marked:
+            return ()
+        return _distinct(self.outer.open, (self.variant or _UNMARKED).open, self.call.open)
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """The markers that may follow a call's arguments, from the inside out."""
+        return _distinct(self.call.close, self.outer.close, (self.variant or _UNMARKED).close)
 
     @property
     def markers(self) -> tuple[str, ...]:
-        if self.channels:
-            return self.channels.markers
-        own = (self.outer.open, self.call.open, *self.name.markers, *self.arguments.markers)
-        closers = (self.call.close, self.outer.close)
-        return tuple(dict.fromkeys(filter(None, (*own, *closers, *(self.also.markers if self.also else ())))))
+        headers = self.channels.markers if self.channels else ()
+        if self.channels and not self.section:
+            return headers
+        inside = (*self.name.markers, *self.arguments.markers)
+        also = self.also.markers if self.also else ()
+        return _distinct(*headers, self.outer.open, *self.openers, *inside, *self.closers, *also)
+
+    def header(self, name: str) -> str:
+        """The header of a message whose body holds a section of calls to this tool."""
+        if not (self.channels and self.section):
+            return ""
+        return self.channels.channel + name + self.channels.message
 
     def write(self, name: str, arguments: str) -> str:
         """One call with all that stands around it. `arguments` is JSON text."""
@@ -126,10 +156,17 @@ class CallSyntax:
             parts = [self.call.open, *self.arguments.write(name, arguments)]
         else:
             parts = [self.call.open + self.name.write(name), *self.arguments.write(arguments)]
-        call = self._join(*parts, self.call.close)
+        parts.append(self.call.close)
+        call = "".join(parts) if isinstance(self.arguments, Elements) else self._join(*parts)
         if self.listed:
             call = f"[{call}]"
-        return self._join(self.outer.open, call, self.outer.close) if self.is_marked else call
+        if not self.is_marked:
+            return call
+        return self.header(name) + self._join(self.outer.open, call, self.outer.close)
 
     def _join(self, *parts: str) -> str:
         return self.layout.join(filter(None, parts))
+
+
+def _distinct(*markers: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, markers)))

@@ -1,51 +1,74 @@
-"""Gives raw text its type. Of a tool's schema, only the types that each parameter allows are kept."""
+"""The types that a tool's schema allows for each value, which is all that the parser keeps of it."""
 
-import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from raysponse.formats.spelling.json_text import INVALID, dump, load
-
 Types = Mapping[str | None, frozenset[str]]  # By parameter. None stands for all that are not named.
-Tools = Mapping[str, Types]
 
 STRING = frozenset({"string"})
 ANY = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
-_SCALAR_START = re.compile(r"\s*(?:[-\d][-+.\deE]*|[tfnTFN][a-z]{,4})?\s*")
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 _TYPING = {"type", "enum", "const", "$ref", *_BRANCHES}
 
 
+class TypeNode(NamedTuple):
+    """One value's types. Its members and items are indexes into the graph, since a schema may contain itself."""
+
+    allowed: frozenset[str]
+    members: Mapping[str | None, int]
+    items: int | None
+
+
+class Signature(NamedTuple):
+    """What the parser knows of a tool's parameters."""
+
+    parameters: Types
+    graph: tuple[TypeNode, ...] = ()
+
+
+Tools = Mapping[str, Signature]
+
+UNTYPED = TypeNode(ANY, {}, None)
+
+
 def parameter_types(schema: Mapping[str, Any]) -> Types:
+    """The types that each parameter allows."""
     types: dict[str | None, frozenset[str]] = {}
-    for part in _parts(schema, schema):
-        properties = part.get("properties")
-        members = dict(properties) if isinstance(properties, Mapping) else {}
-        if isinstance(others := part.get("additionalProperties"), Mapping):
-            members[None] = others
-        for key, member in members.items():
-            types[key] = _shared(_allowed(member, schema) | types.get(key, frozenset()))
+    for key, member in _members(schema, schema):
+        types[key] = _shared(_allowed(member, schema) | types.get(key, frozenset()))
     return types
 
 
-def typed(text: str, allowed: frozenset[str]) -> str:
-    """The value as JSON. Numbers keep their digits."""
-    written = _PYTHON.get(text, text)
-    value = load(written)
-    if value is INVALID or isinstance(value, str) or not _types_of(value) & allowed:
-        return dump(text)
-    return written.strip()
+def type_graph(root: Mapping[str, Any]) -> tuple[TypeNode, ...]:
+    """The types at every depth, for notations whose nested values are raw too. The first node is the root's."""
+    schemas: list[object] = [root]
+    indexes = {id(root): 0}
+
+    def index_of(schema: object) -> int:
+        if id(schema) not in indexes:
+            indexes[id(schema)] = len(schemas)
+            schemas.append(schema)
+        return indexes[id(schema)]
+
+    nodes = []
+    for schema in schemas:  # The list grows as its members are found.
+        members = {key: index_of(member) for key, member in _members(schema, root)}
+        items = [index_of(part["items"]) for part in _parts(schema, root) if "items" in part]
+        nodes.append(TypeNode(_shared(_allowed(schema, root)), members, items[0] if items else None))
+    return tuple(nodes)
 
 
-def must_be_string(start: str, allowed: frozenset[str]) -> bool:
-    """Whether a value that starts so is a string however it goes on."""
-    if container := {"{": "object", "[": "array"}.get(start.lstrip()[:1]):
-        return container not in allowed
-    return allowed == STRING or not _SCALAR_START.fullmatch(start)
+def _members(schema: object, root: Mapping[str, Any]) -> Iterator[tuple[str | None, object]]:
+    for part in _parts(schema, root):
+        properties = part.get("properties")
+        if isinstance(properties, Mapping):
+            yield from properties.items()
+        others = part.get("additionalProperties")
+        if isinstance(others, Mapping):
+            yield None, others
 
 
 @cache
@@ -64,13 +87,14 @@ def _allowed(schema: object, root: Mapping[str, Any]) -> frozenset[str]:
         if any(one is True or (isinstance(one, Mapping) and not one.keys() & _TYPING) for one in branches):
             return ANY  # As pydantic writes Optional[Any].
         values = [part["const"]] if "const" in part else _listed(part.get("enum"))
-        names.update(*map(_types_of, values))
+        names.update(*map(types_of, values))
     return frozenset(names) or ANY
 
 
 def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The schema, and all that it branches or refers to."""
-    waiting, seen = [schema], set()
+    waiting = [schema]
+    seen = set()
     while waiting:
         part = waiting.pop()
         if isinstance(part, Mapping) and id(part) not in seen:
@@ -95,7 +119,8 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _types_of(value: object) -> set[str]:
+def types_of(value: object) -> set[str]:
+    """The JSON Schema types that a value has."""
     match value:
         case None:
             return {"null"}

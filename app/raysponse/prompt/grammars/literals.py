@@ -1,4 +1,4 @@
-"""Arguments as source code."""
+"""The grammar of arguments that are written as source code."""
 
 import json
 import re
@@ -13,19 +13,24 @@ _BARE_KEY = "[A-Za-z0-9_.$-]{1,64}"
 
 
 class LiteralArguments:
+    """Writes a schema, or a custom tool's grammar, as rules for a Literals notation."""
+
     def __init__(self, rules: Rules, notation: Literals) -> None:
-        self._rules, self._notation = rules, notation
+        self._rules = rules
+        self._notation = notation
         self._comma = f"/{notation.comma.strip()} ?/"
         self._root: JsonDict = {}
         self._names: dict[str, str] = {}  # By schema, since one may contain itself.
 
     def of_schema(self, root: JsonDict) -> str:
-        self._root, self._names = root, {}
+        self._root = root
+        self._names = {}
         objects = (branch for branch in branches(root, root) if branch["type"] == "object")
         return self._bracketed(either(self._members(branch, is_outermost=True) for branch in objects))
 
     def of_input(self, grammar: InputGrammar) -> str:
-        rules, quote = self._rules, self._notation.quote
+        rules = self._rules
+        quote = self._notation.quote
         if not quote:
             value = join(literal('"'), grammar.write(rules, in_json=True), literal('"'))
         else:
@@ -37,7 +42,8 @@ class LiteralArguments:
         return join(literal(self._notation.brackets.open), inside, literal(self._notation.brackets.close))
 
     def _value(self, schema: Schema) -> str:
-        if (key := json.dumps(schema)) not in self._names:
+        key = json.dumps(schema)
+        if key not in self._names:
             self._names[key] = self._rules.name()
             self._rules.define(self._names[key], either(map(self._branch, branches(schema, self._root))))
         return self._names[key]
@@ -47,8 +53,10 @@ class LiteralArguments:
         match branch["type"]:
             case "null":
                 return null
+            case "boolean" if "const" in branch:
+                return true if branch["const"] else false
             case "boolean":
-                return (true if branch["const"] else false) if "const" in branch else either([true, false])
+                return either([true, false])
             case "string" if self._notation.quote:
                 return self._quoted(raw_string(branch))
             case "array":
@@ -63,10 +71,12 @@ class LiteralArguments:
         assign = literal(self._notation.assign) if is_outermost else "/: ?/"
         is_bare = is_outermost or bool(self._notation.quote)
         named = members(branch)
-        if not named and (others := branch.get("additionalProperties", True)) is not False:
+        others = branch.get("additionalProperties", True)
+        if not named and others is not False:
             key = f"/{_BARE_KEY}/" if is_bare else self._value({"type": "string"})
             return repeat(self._rules.rule(join(key, assign, self._value(others))), self._comma, least=0)
-        whole = rest = ""  # The members from one onwards: with none before them, and after some.
+        whole = ""  # The members from one onwards, with none before them.
+        rest = ""  # The same, after some.
         for key, schema, is_required in reversed(named):
             spelled = literal(key) if is_bare and re.fullmatch(_BARE_KEY, key) else self._value({"const": key})
             member = join(spelled, assign, self._value(schema))
@@ -76,5 +86,6 @@ class LiteralArguments:
         return whole
 
     def _quoted(self, text: str) -> str:
-        rules, quote = self._rules, self._notation.quote
+        rules = self._rules
+        quote = self._notation.quote
         return join(rules.markup(quote), rules.until(rules.without(text, [quote]), quote))
