@@ -47,8 +47,9 @@ def fold(deltas):
     return items
 
 
-def parse(texts, *, family=None, tools=TOOLS, prompt_end="", finish="stop", pickled=False):
-    state, deltas = start(family or QWEN3, tools, prompt_end), []
+def parse(texts, *, family=None, tools=TOOLS, prompt_end="", finish="stop", pickled=False, verbatim=False):
+    state = start(family or QWEN3, tools, prompt_end, verbatim=verbatim)
+    deltas = []
     for text in texts:
         state, more = advance(pickle.loads(pickle.dumps(state)) if pickled else state, [Piece(text)])
         deltas += more
@@ -67,6 +68,7 @@ def family(calls, reasoning=syntaxes.THINK):
 
 THINKING = {"HARMONY": syntaxes.HARMONY_THINK, "GEMMA4": syntaxes.GEMMA4_THINK, "GRANITE": syntaxes.GRANITE_THINK}
 THINKING |= {"MISTRAL": syntaxes.MISTRAL_THINK, "MISTRAL_OLD": syntaxes.GRANITE33_THINK}
+THINKING |= {"MUSE": syntaxes.MUSE_THINK, "KIMI_K3": syntaxes.KIMI_K3_THINK, "MINIMAX_M3": syntaxes.MINIMAX_M3_THINK}
 FAMILIES = {
     name: family(calls, THINKING.get(name, syntaxes.THINK))
     for constant, calls in vars(syntaxes).items()

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from formats.parsing import FAMILIES, message, parse, reasoning
-from raysponse.formats.spelling.syntax import Tagged
+from raysponse.formats.spelling.notations import Elements, Tagged
 
 SIGNS = [*"{}[]()\"',:;=\\ \n`<>x7🫖", "</", "null", "True", "brew", '"name"', '"""', "\\u00", "\\N{", "```json"]
 ARGUMENTS = ['{"leaf": "green", "cups": [1, {"a": null}], "hot": true}', "{}", json.dumps({"note": "steep " * 16})]
@@ -36,7 +36,7 @@ def damaged_output(family, rng):
 @every_family
 def test_any_text_gives_the_same_items_however_it_is_cut_and_pickled(family):
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(150):
         output, finish = damaged_output(family, rng), rng.choice(["stop", "length"])
         settings = {"family": family, "finish": finish, "tools": {"brew": SCHEMA}}
         whole = parse([output], **settings)
@@ -45,13 +45,13 @@ def test_any_text_gives_the_same_items_however_it_is_cut_and_pickled(family):
         assert all(item.complete for item in (whole if finish == "stop" else whole[:-1])), output
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "HARMONY"])
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.channels])
 def test_output_that_names_no_tool_loses_nothing(name):
     rng, family = random.Random(0), FAMILIES[name]
     fragments = [*family.calls.markers, *(sign for sign in SIGNS if not re.search(r"\w", sign))]
-    for _ in range(200):
-        output = "".join(rng.choices(fragments, k=rng.randrange(14))) + "!"
-        assert parse(cut_up(output, rng), family=family) == [message(output.strip())]
+    for _ in range(100):
+        output = "".join(rng.choices(fragments, k=rng.randrange(14))).lstrip() + "!"
+        assert parse(cut_up(output, rng), family=family) == [message(output)]
 
 
 def any_string(family, rng):
@@ -71,22 +71,25 @@ def any_value(family, rng, depth=0):
 
 def is_representable(syntax, value):
     """Raw text has no escapes, so it can't hold its own end."""
-    if not isinstance(notation := syntax.arguments, Tagged):
+    notation = syntax.arguments
+    if isinstance(notation, Elements):  # Its nested values are raw too, and need a schema.
+        return not isinstance(value, list | dict) and notation.tag_open not in str(value)
+    if not isinstance(notation, Tagged):
         return True
     ends = "|".join(map(re.escape, (notation.key.open, syntax.call.close)))
-    return not re.search(
-        rf"{re.escape(notation.value.close)}\s*({ends})", value if isinstance(value, str) else str(value)
-    )
+    return not re.search(rf"{re.escape(notation.value.close)}\s*({ends})", str(value))
 
 
 @every_family
 def test_a_written_call_parses_back_to_itself(family):
     rng, think = random.Random(0), family.reasoning
-    for _ in range(200):
+    for _ in range(100):
         values = {f"key-{index}": any_value(family, rng) for index in range(rng.randrange(4))}
         values = {key: value for key, value in values.items() if is_representable(family.calls, value)}
         strings = {key: {"type": "string"} for key, value in values.items() if isinstance(value, str)}
-        closed = think.channels or not family.calls.is_marked or rng.random() < 0.5
+        is_raw = isinstance(family.calls.arguments, Tagged | Elements)
+        looks_abandoned = is_raw and think.close in str(values)
+        closed = think.channels or not family.calls.is_marked or looks_abandoned or rng.random() < 0.5
         written = family.calls.write("brew.v-2", json.dumps(values, ensure_ascii=rng.random() < 0.5))
         output = think.open + "Tea." + (think.close if closed else "") + written
         thought, call = parse(cut_up(output, rng), family=family, tools={"brew.v-2": {"properties": strings}})

@@ -21,3 +21,9 @@ def test_plugins_registered_by_a_call_reach_another_registry_and_are_detected():
     here.add(Entry(PONDER, ("ponder",)))
     there.load(called=here.called)
     assert there.choose(None, None, "<ponder>", {}) == PONDER
+
+
+def test_a_parser_name_that_two_spellings_share_keeps_the_detected_one():
+    template = "<｜hy_eos{}｜> <tool_sep{}> :opensource"
+    registry = Registry()
+    assert registry.choose("hy_v3", "hy_v3", template, {}) == registry.choose(None, None, template, {})

@@ -3,6 +3,7 @@
 import pytest
 
 from formats.parsing import FAMILIES, call, check, family, message, parse, reasoning
+from raysponse.formats.registry import Registry
 from raysponse.formats.spelling import builtin_syntaxes as syntaxes
 
 RUNG, CUPS = call("ring", "{}"), call("brew", '{"cups": 2}')
@@ -59,7 +60,7 @@ def test_variants_and_slips_of_each_syntax(name, output, items):
     ("name", "output"),
     [
         ("QWEN_XML", "<function=other></function> <functional>"),
-        ("MINIMAX_M2", INVOKE),
+        ("MINIMAX_M2", INVOKE.replace("ring", "other")),
         ("GLM47", "Between <tool_call> and </tool_call>, as in <tool_call>...</tool_call>, or a <tool_call> tag.\nSo"),
         ("MISTRAL", "[TOOL_CALLS] and [ARGS] are markers"),
         ("LLAMA3", f"Send {LLAMA}"),
@@ -98,6 +99,12 @@ def test_python_literals_become_json(literal, delivered):
         ({}, '"a"', r'"\"a\""'),
         ({}, "None", "null"),
         ({}, "9" * 30, "9" * 30),
+        ({}, "{'a': (1, None), 'b': '\\d'}", r'{"a": [1, null], "b": "\\d"}'),
+        ({}, "1,000", '"1,000"'),
+        ({}, "{1, 2}", '"{1, 2}"'),
+        ({}, "[len('a')]", "\"[len('a')]\""),
+        ({"type": "number"}, "+.5", "0.5"),
+        ({"type": "string"}, "['a']", "\"['a']\""),
         ({"type": "string"}, "null", '"null"'),
         ({"type": "integer"}, "1.5", '"1.5"'),
         ({"type": "integer"}, "true", '"true"'),
@@ -141,3 +148,78 @@ def test_the_markers_around_an_answer_are_dropped():
 def test_the_answer_follows_a_forced_close(think):
     items = parse(["Hot", think.forced_close, "Tea"], family=family(None, think), prompt_end=think.open)
     assert items == [reasoning("Hot"), message("Tea")]
+
+
+def m3(text):
+    return text.replace("<", "]<]minimax[>[<").replace("&lt;", "<")
+
+
+K3_CALL = '<|open|>call tool="brew" index="12"<|sep|><|open|>argument key="cups" type="number"<|sep|>2'
+K3_CALL += "<|close|>argument<|sep|><|close|>call<|sep|>"
+K3_END = f"<|close|>response<|sep|><|open|>tools<|sep|>{K3_CALL}<|close|>tools<|sep|><|close|>message<|sep|>"
+ATEM = '<atem:function_calls>\n<atem:invoke name="brew">\n<atem:parameter name="cups">2</atem:parameter>\n'
+ATEM += "</atem:invoke>\n</atem:function_calls>"
+NEXT = "<|eom|><|start|>assistant"
+LIST = '[{"name": "brew", "arguments": {"cups": 2}}, {"name": "ring", "arguments": {}}]'
+
+
+@pytest.mark.parametrize(
+    ("reasoning_parser", "tool_parser", "prompt_end", "output", "items"),
+    [
+        (
+            "kimi_k3",
+            "kimi_k3",
+            "<|open|>think<|sep|>",
+            "Hot.<|close|>think<|sep|><|open|>response<|sep|>Now." + K3_END,
+            [reasoning("Hot."), message("Now."), CUPS],
+        ),
+        ("kimi_k3", "kimi_k3", "<|open|>response<|sep|>", K3_END, [CUPS]),
+        (
+            "muse_glimmer",
+            "muse_glimmer",
+            "<|start|>assistant",
+            f" to=self<|message|>Hot.{NEXT} to=commentary<|message|>Now.{NEXT} to=brew<|message|>{ATEM}"
+            f"{NEXT} to=brew<|message|>{ATEM}{NEXT} to=user<|message|>Go to=self.",
+            [reasoning("Hot."), message("Now."), CUPS, CUPS, message("Go to=self.")],
+        ),
+        ("minimax_m3", "minimax_m3", "", "</mm:think>Tea.</mm:think>", [message("Tea.</mm:think>")]),
+        (
+            "olmo3",
+            "olmo3",
+            "",
+            "<function_calls>brew(cups=2)\nring()</function_calls>So.",
+            [CUPS, RUNG, message("So.")],
+        ),
+        (
+            None,
+            "lfm2",
+            "",
+            "<|tool_call_start|>[brew(cups=2), ring()]<|tool_call_end|>So.",
+            [CUPS, RUNG, message("So.")],
+        ),
+        (None, "nemotron_json", "", f"<TOOLCALL>{LIST}</TOOLCALL>", [CUPS, RUNG]),
+        (None, "granite", "", f"<tool_call>{LIST}</tool_call>", [CUPS, RUNG]),
+        (None, "phi4_mini_json", "", f"Use functools. functools{LIST}", [message("Use functools."), CUPS, RUNG]),
+        (None, "apertus", "", '<|tools_prefix|>[{"brew": {"cups": 2}}, {"ring": {}}]<|tools_suffix|>', [CUPS, RUNG]),
+        (
+            "cohere_command3",
+            "cohere_command3",
+            "",
+            "<|START_THINKING|>Hot.<|END_THINKING|><|START_ACTION|>[\n"
+            '    {"tool_call_id": "0", "tool_name": "brew", "parameters": {"cups": 2}}\n]<|END_ACTION|>',
+            [reasoning("Hot."), CUPS],
+        ),
+    ],
+)
+def test_a_whole_reply_is_read_by_its_parsers_names(reasoning_parser, tool_parser, prompt_end, output, items):
+    check(output, items, family=Registry().named(reasoning_parser, tool_parser).family, prompt_end=prompt_end)
+
+
+def test_nested_elements_take_their_types_from_the_schema_at_every_depth():
+    pot = {"properties": {"code": {"type": "string"}, "cups": {"type": "integer"}, "in": {"$ref": "#/$defs/pot"}}}
+    pots = {"type": "array", "items": {"$ref": "#/$defs/pot"}}
+    schema = {"properties": {"pots": pots, "none": pots, "invoke": {"type": "string"}}, "$defs": {"pot": pot}}
+    inside = "<pots>\n<item><code>7</code><in><cups>7</cups></in></item></pots><none></none><invoke> &lt;b></invoke>"
+    arguments = '{"pots": [{"code": "7", "in": {"cups": 7}}], "none": [], "invoke": " <b>"}'
+    output = m3(f'<tool_call>\n<invoke name="brew">{inside}</invoke>\n</tool_call>')
+    check(output, [call("brew", arguments)], family=FAMILIES["MINIMAX_M3"], tools={"brew": schema})

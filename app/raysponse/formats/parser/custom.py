@@ -11,7 +11,7 @@ from raysponse.formats.spelling.family import Family
 
 
 class Parser(Protocol):
-    """A plugin's parser. It is made for each reply from its tools' schemas by name, and pickled between any two calls."""
+    """A plugin's parser. It is made for each reply from the tools' schemas, and pickled between any two calls."""
 
     def feed(self, text: str, finish: Finish | None) -> list[Delta]:
         """Reads more of the answer. The last call has `finish`, and must close the open item."""

@@ -3,6 +3,7 @@
 from raysponse.formats.parser.calls import CallScanner, Found
 from raysponse.formats.parser.calls_in_reasoning import TentativeCalls
 from raysponse.formats.parser.delta_writer import DeltaWriter
+from raysponse.formats.parser.unopened_section import UnopenedSection
 from raysponse.formats.readers.lexer import Lexeme
 from raysponse.formats.spelling.syntax import CallSyntax, ReasoningSyntax
 from raysponse.formats.spelling.value_types import Tools
@@ -27,15 +28,16 @@ class PhaseParser:
         self._prompt_opened = reasoning is not None and reasoning.is_open_after(prompt_end)
         self._answer = reasoning.answer if reasoning else None  # None once its markers can no longer come.
         self._answer_opened = self._answer is not None and prompt_end.rstrip().endswith(self._answer.open)
-        self._turn_close = reasoning.turn_close if reasoning else ""
+        self._dropped = reasoning.dropped if reasoning else ()
         self._call_syntax = calls
         self._call_markers = calls.markers if calls else ()
         self._scanner = CallScanner(calls, tools) if calls else None
         self._tentative: TentativeCalls | None = None
+        self._unopened = UnopenedSection(calls, tools) if calls and calls.has_bare_calls else None
 
     @property
     def extracts(self) -> bool:
-        return any((self._scanner, self._reasoning, self._answer, self._turn_close))
+        return any((self._scanner, self._reasoning, self._answer, self._dropped))
 
     def read(self, lexeme: Lexeme) -> None:
         if self._tentative and self._tentative.accept(lexeme):
@@ -60,6 +62,8 @@ class PhaseParser:
             self._tentative = None
         elif self._tentative:
             self._release(self._tentative)
+        if self._unopened:
+            self._scan(self._unopened.held)
         if self._scanner:
             found: list[Found] = []
             self._scanner.end(found, cut=cut)
@@ -100,17 +104,24 @@ class PhaseParser:
     def _read_answer(self, lexeme: Lexeme) -> None:
         if self._take_answer_marker(lexeme):
             return
+        if lexeme.kind == "marker" and lexeme.text not in self._call_markers:
+            lexeme = Lexeme(lexeme.text)
+        ready = self._unopened.read(lexeme) if self._unopened else [lexeme]
+        if ready:
+            self._scan(ready)
+
+    def _scan(self, lexemes: list[Lexeme]) -> None:
+        self._unopened = None
         found: list[Found] = []
-        if self._scanner is None:
-            found.append(lexeme.text)
-        elif lexeme.kind == "marker" and lexeme.text not in self._call_markers:
-            self._scanner.read(Lexeme(lexeme.text), found)
-        else:
-            self._scanner.read(lexeme, found)
+        for lexeme in lexemes:
+            if self._scanner:
+                self._scanner.read(lexeme, found)
+            else:
+                found.append(lexeme.text)
         self._deliver(found, cut=False)
 
     def _deliver(self, found: list[Found], *, cut: bool) -> None:
-        self._writer.deliver((part for part in found if part != self._turn_close), cut=cut)
+        self._writer.deliver((part for part in found if part not in self._dropped), cut=cut)
 
     def _take_answer_marker(self, lexeme: Lexeme) -> bool:
         """Whether the lexeme is one of the two markers around the answer, in its place."""
@@ -122,6 +133,7 @@ class PhaseParser:
             return self._answer is None
         if lexeme.is_marker(self._answer.open):
             self._answer_opened = True
+            self._scan(self._unopened.held if self._unopened else [])
             self._writer.begin_answer()
         elif lexeme.text.strip():
             self._answer = None

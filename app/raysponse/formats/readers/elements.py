@@ -126,7 +126,9 @@ class ElementArguments(Reader):
         self._open.append(_Element(key, UNTYPED if index is None else self._graph[index]))
 
     def _close_named(self, key: str, out: list[Delta]) -> None:
-        if len(self._open) > 2 and self._open[-1].key != key and self._open[-2].key == key:
+        parent, element = self._open[-2:]
+        is_declared = parent.node.members or parent.node.items is not None
+        if len(self._open) > 2 and is_declared and key == parent.key != element.key:
             self._close_element(out)  # The model left out its closer.
         self._close_element(out)
 

@@ -13,7 +13,7 @@ from raysponse.formats.spelling.notations import JsonObject
 from raysponse.formats.spelling.value_types import Tools
 
 _WORD = {"key": re.compile(r'[^"{}:]*'), "name": NAME}
-_ENVELOPE_KEYS = ("id", "type")  # These describe the call itself, unless the tool has such a parameter.
+_ENVELOPE_KEYS = ("id", "tool_call_id", "type")  # These describe the call, unless the tool has such a parameter.
 
 _Place = Literal["start", "member", "key", "colon", "value", "name", "arguments", "other", "comma", "tail"]
 

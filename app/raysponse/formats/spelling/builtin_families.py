@@ -181,6 +181,51 @@ SEED_OSS = Family(
 PHI4_MINI = Family("phi4_mini", calls=syntaxes.PHI4_MINI_CALLS, marks=("<|tool|>", "<|/tool|>"), stops=("<|end|>",))
 PHI4_MINI_THINKING = _thinking(PHI4_MINI, "phi4_mini_thinking")
 
+COHERE3 = Family(
+    "cohere_command3",
+    syntaxes.COHERE3_THINK,
+    syntaxes.COHERE_CALLS,
+    marks=("<|START_ACTION|>",),
+    stops=("<|END_OF_TURN_TOKEN|>",),
+)
+COHERE4 = replace(
+    COHERE3,
+    name="cohere_command4",
+    reasoning=syntaxes.COHERE4_THINK,
+    marks=(*COHERE3.marks, "<|START_TEXT|>"),
+    thinking=ThinkingSwitch("reasoning"),
+)
+
+APERTUS = Family(
+    "apertus", syntaxes.APERTUS_THINK, syntaxes.APERTUS_CALLS, marks=("<|tools_prefix|>",), stops=("<|assistant_end|>",)
+)
+APRIEL = Family(
+    "apriel", syntaxes.APRIEL_THINK, syntaxes.HUNYUAN_CALLS, marks=("[BEGIN FINAL RESPONSE]",), stops=("<|end|>",)
+)
+HUNYUAN = Family(
+    "hunyuan_a13b",
+    syntaxes.HUNYUAN_THINK,
+    syntaxes.HUNYUAN_CALLS,
+    marks=("<tool_calls>", "<|extra_0|>"),
+    stops=("<|eos|>",),
+)
+MINIMAX_M1 = Family(
+    "minimax_m1",
+    THINK,
+    syntaxes.MINIMAX_M1_CALLS,
+    marks=("<tool_calls>", "<beginning_of_sentence>"),
+    stops=("<end_of_sentence>",),
+)
+ERNIE45 = replace(
+    QWEN3, name="ernie45", reasoning=syntaxes.GRANITE33_THINK, marks=("<|im_start|>", "<response>", THINK.close)
+)
+FUNCTIONGEMMA = Family(
+    "functiongemma",
+    calls=syntaxes.FUNCTIONGEMMA_CALLS,
+    marks=("<start_function_call>",),
+    stops=("<end_of_turn>", "<start_function_response>"),
+)
+
 GRANITE3 = Family(
     "granite3", calls=syntaxes.GRANITE_CALLS, marks=("<|start_of_role|>", "<|tool_call|>"), stops=("<|end_of_text|>",)
 )
@@ -207,10 +252,12 @@ FAMILIES: tuple[Family, ...] = (
     *(OLMO3_THINK, OLMO3),
     SEED_OSS,
     *(PHI4_MINI_THINKING, PHI4_MINI),
-    GEMMA4,
+    *(COHERE4, COHERE3),
+    *(APERTUS, APRIEL, HUNYUAN, MINIMAX_M1),
+    *(GEMMA4, FUNCTIONGEMMA),
     *(GLM45, GLM47),
     *(MISTRAL_REASONING, MISTRAL_IDS, MISTRAL, MISTRAL_OLD),
     *(GRANITE32, GRANITE33, GRANITE3),
     *(LLAMA4_JSON, LLAMA4, LLAMA3),
-    *(QWEN35, QWEN3_CODER, QWEN3, THINK_OPENER, HERMES),
+    *(QWEN35, QWEN3_CODER, ERNIE45, QWEN3, THINK_OPENER, HERMES),
 )

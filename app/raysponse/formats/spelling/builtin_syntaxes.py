@@ -44,11 +44,20 @@ KIMI_K3_THINK = ReasoningSyntax(
     "<|open|>think<|sep|>",
     "<|close|>think<|sep|>",
     answer=Markers("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
-    turn_close="<|close|>message<|sep|>",
+    dropped=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
 )
 MINIMAX_M3_THINK = ReasoningSyntax("<mm:think>", "</mm:think>", lone_closer=True)
 HY3_THINK = ReasoningSyntax("<think:opensource>", "</think:opensource>")
 SEED_OSS_THINK = ReasoningSyntax("<seed:think>", "</seed:think>")
+COHERE3_THINK = ReasoningSyntax(
+    "<|START_THINKING|>", "<|END_THINKING|>", answer=Markers("<|START_RESPONSE|>", "<|END_RESPONSE|>")
+)
+COHERE4_THINK = replace(COHERE3_THINK, answer=Markers("<|START_TEXT|>", "<|END_TEXT|>"))
+APERTUS_THINK = ReasoningSyntax("<|inner_prefix|>", "<|inner_suffix|>")
+APRIEL_THINK = ReasoningSyntax(
+    "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", dropped=("[END FINAL RESPONSE]",)
+)
+HUNYUAN_THINK = replace(THINK, answer=Markers("<answer>", "</answer>"))
 
 HERMES_CALLS = CallSyntax(
     call=Markers("<tool_call>", "</tool_call>"), arguments=JsonObject(), layout="\n", separator="\n"
@@ -149,6 +158,11 @@ GEMMA4_CALLS = CallSyntax(
     name=Name(keyword="call:"),
     arguments=Literals(Markers("{", "}"), assign=":", quote='<|"|>'),
 )
+FUNCTIONGEMMA_CALLS = CallSyntax(
+    call=Markers("<start_function_call>", "<end_function_call>"),
+    name=Name(keyword="call:"),
+    arguments=Literals(Markers("{", "}"), assign=":", quote="<escape>"),
+)
 
 GLM47_CALLS = CallSyntax(
     call=Markers("<tool_call>", "</tool_call>"),
@@ -184,7 +198,7 @@ KIMI_K2_CALLS = CallSyntax(
 )
 KIMI_K3_CALLS = CallSyntax(
     section=Markers("<|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
-    around=Markers("<|close|>response<|sep|>", KIMI_K3_THINK.turn_close),
+    around=Markers("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     call=Markers('<|open|>call tool="', "<|close|>call<|sep|>"),
     name=Name(id_open='" index="', id="1", close='"<|sep|>'),
     arguments=Tagged(
@@ -218,17 +232,33 @@ NEMOTRON_CALLS = replace(_JSON_LIST, section=Markers("<TOOLCALL>", "</TOOLCALL>"
 PHI4_MINI_CALLS = replace(
     _JSON_LIST, section=Markers("<|tool_call|>", "<|/tool_call|>"), variant=Markers("functools[", "")
 )
+COHERE_CALLS = replace(
+    _JSON_LIST,
+    section=Markers("<|START_ACTION|>", "<|END_ACTION|>"),
+    arguments=JsonObject("tool_name", ("parameters", "arguments")),
+)
+APERTUS_CALLS = replace(
+    _JSON_LIST, section=Markers("<|tools_prefix|>", "<|tools_suffix|>"), arguments=JsonObject(name_key="")
+)
+HUNYUAN_CALLS = replace(_JSON_LIST, section=Markers("<tool_calls>", "</tool_calls>"))
+MINIMAX_M1_CALLS = replace(HUNYUAN_CALLS, listed=False, layout="\n", separator="\n")
 
 REASONING_PARSERS: dict[str, ReasoningSyntax] = {
+    "apertus": APERTUS_THINK,
+    "apriel": APRIEL_THINK,
+    "cohere_command3": COHERE3_THINK,
+    "cohere_command4": COHERE4_THINK,
     "deepseek_r1": THINK,
     "deepseek_v3": THINK,
     "deepseek_v4": THINK,
     "deepseek_v41": THINK,
+    "ernie45": GRANITE33_THINK,
     "gemma4": GEMMA4_THINK,
     "glm45": THINK,
     "glm47": THINK,
     "granite": GRANITE_THINK,
     "granite33": GRANITE33_THINK,
+    "hunyuan_a13b": HUNYUAN_THINK,
     "hy_v3": THINK,
     "hy_v3_opensource": HY3_THINK,
     "kimi_k2": THINK,
@@ -247,17 +277,24 @@ REASONING_PARSERS: dict[str, ReasoningSyntax] = {
 }
 
 TOOL_PARSERS: dict[str, CallSyntax] = {
+    "apertus": APERTUS_CALLS,
+    "apriel": HUNYUAN_CALLS,
+    "cohere_command3": COHERE_CALLS,
+    "cohere_command4": COHERE_CALLS,
     "deepseek_v3": DEEPSEEK_V3_CALLS,
     "deepseek_v31": DEEPSEEK_V31_CALLS,
     "deepseek_v32": DEEPSEEK_V32_CALLS,
     "deepseek_v4": DEEPSEEK_V4_CALLS,
     "deepseek_v41": DEEPSEEK_V41_CALLS,
+    "ernie45": HERMES_CALLS,
+    "functiongemma": FUNCTIONGEMMA_CALLS,
     "gemma4": GEMMA4_CALLS,
     "glm45": GLM45_CALLS,
     "glm47": GLM47_CALLS,
     "granite": GRANITE_CALLS,
     "granite4": HERMES_CALLS,
     "hermes": HERMES_CALLS,
+    "hunyuan_a13b": HUNYUAN_CALLS,
     "hy_v3": HY3_PREVIEW_CALLS,
     "hy_v3_opensource": HY3_CALLS,
     "kimi_k2": KIMI_K2_CALLS,
@@ -266,6 +303,7 @@ TOOL_PARSERS: dict[str, CallSyntax] = {
     "llama3_json": LLAMA3_CALLS,
     "llama4_json": LLAMA3_CALLS,
     "llama4_pythonic": PYTHONIC_CALLS,
+    "minimax": MINIMAX_M1_CALLS,
     "minimax_m2": MINIMAX_M2_CALLS,
     "minimax_m3": MINIMAX_M3_CALLS,
     "mistral": MISTRAL_CALLS,

@@ -44,7 +44,7 @@ class ReasoningSyntax:
     answer: Markers | None = None  # Around the answer that follows.
     channels: Channels | None = None
     lone_closer: bool = False  # The model may begin with the closer, to show that it won't think.
-    turn_close: str = ""  # Follows the answer and the calls, and is dropped.
+    dropped: tuple[str, ...] = ()  # Markers that end a part of the reply, and are never its text.
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -59,7 +59,7 @@ class ReasoningSyntax:
         if self.channels:
             return self.channels.markers
         answer = astuple(self.answer) if self.answer else ()
-        return _distinct(*self.openers, *self.closers, *answer, self.turn_close)
+        return _distinct(*self.openers, *self.closers, *answer, *self.dropped)
 
     @property
     def forced_close(self) -> str:
@@ -121,6 +121,11 @@ class CallSyntax:
     @property
     def is_marked(self) -> bool:
         return bool(self.section or self.call.open)
+
+    @property
+    def has_bare_calls(self) -> bool:
+        """Whether the two markers of a section are all that shows its calls."""
+        return bool(self.section and self.section.close and not self.call.open)
 
     @property
     def openers(self) -> tuple[str, ...]:

@@ -38,6 +38,8 @@ def parameters(callee: Callee) -> JsonDict:
 
 def prose(rules: Rules, syntax: CallSyntax) -> str:
     """A terminal for text in which no call begins."""
+    if syntax.has_bare_calls:  # To the parser, the closer alone makes calls of what it follows.
+        return rules.without(ANY_TEXT, (*syntax.openers, syntax.outer.close))
     if syntax.is_marked:
         return rules.without(ANY_TEXT, syntax.openers)
     starts = map(literal, filter(None, ("[" if syntax.listed else "{", syntax.outer.open)))
@@ -69,7 +71,7 @@ def call_body(rules: Rules, syntax: CallSyntax, callee: Callee) -> str:
     if isinstance(notation, notations.JsonObject):
         members = {notation.name_key: literal(dump(callee.name)), notation.argument_keys[0]: arguments}
         whole = _object(members if notation.name_key else {callee.name: arguments})
-        return join(layout, whole, layout)
+        return join(layout, whole, layout) if syntax.call.open else whole
     name = _name(rules, syntax, callee)
     if isinstance(notation, notations.Elements):
         return join(name, arguments)
@@ -139,7 +141,7 @@ def _arguments(rules: Rules, syntax: CallSyntax, callee: Callee) -> str:
     if isinstance(notation, notations.Tagged):
         writer = TaggedArguments(rules, notation, syntax.layout)
     elif isinstance(notation, notations.Elements):
-        writer = ElementArguments(rules, notation)
+        writer = ElementArguments(rules, notation, syntax.markers)
     elif isinstance(notation, notations.Literals):
         writer = LiteralArguments(rules, notation)
     elif grammar:

@@ -98,10 +98,13 @@ class ElementArguments:
     The rule for an element's content includes the start of the closing tag, which is what ends raw text.
     """
 
-    def __init__(self, rules: Rules, notation: Elements) -> None:
+    def __init__(self, rules: Rules, notation: Elements, markers: tuple[str, ...]) -> None:
         self._rules = rules
         self._notation = notation
         self._ending = notation.tag_open + "/"
+        # An undeclared key must not have the name of one of the call's own tags.
+        closers = [marker for marker in markers if marker.startswith(self._ending)]
+        self._reserved = [closer.removeprefix(self._ending).removesuffix(">") for closer in closers]
         self._root: JsonDict = {}
         self._names: dict[str, str] = {}  # By schema, since one may contain itself.
 
@@ -127,7 +130,8 @@ class ElementArguments:
             parts.append(element if is_required else optional(element))
         others = branch.get("additionalProperties", True)
         if not parts and others is not False:
-            return self._element(_ANY_ELEMENT, self._content(others)) + "*"
+            any_key = self._rules.terminal(f"{_ANY_ELEMENT} & ~{either(map(literal, self._reserved))}")
+            return self._element(any_key, self._content(others)) + "*"
         return join(*parts)
 
     def _content(self, schema: Schema) -> str:
