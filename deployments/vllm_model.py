@@ -20,6 +20,8 @@ from .model import ModelReplica
 
 
 class VllmReplica(ModelReplica):
+    """Starts vLLM with the model's adapters, in place of the native engine."""
+
     _vllm: VllmEngine | None = None
 
     async def start(

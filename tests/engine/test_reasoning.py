@@ -1,7 +1,7 @@
 import pytest
 
 from raysponse.core.job import Budget
-from raysponse.engine.constraints import ReasoningWatch
+from raysponse.engine.reasoning import Phase, ReasoningTracker
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER, SPELLER = byte_tokenizer(), byte_tokenizer([], [])
@@ -9,16 +9,16 @@ TOKENS = {marker: TOKENIZER.token_to_id(marker) for marker in ("<think>", "</thi
 
 
 def watch(output, markers=("<think>", "</think>"), tokenizer=TOKENIZER, **settings):
-    watcher = ReasoningWatch(Budget(3, markers[:1], markers[1:], markers[1:], TOKENS, **settings), TOKENIZER)
+    tracker = ReasoningTracker(Budget(3, markers[:1], markers[1:], markers[1:], TOKENS, **settings), TOKENIZER, [])
     for token in tokenizer.encode(output).ids:
-        watcher.add(token)
-    return watcher.count, watcher.is_spent
+        tracker.add(token, TOKENIZER.decode([token]))
+    return tracker.reasoning_tokens, tracker.phase is Phase.REASONING
 
 
 @pytest.mark.parametrize(
     ("output", "settings", "expected"),
     [
-        ("ab", {"is_open": True}, (2, False)),
+        ("ab", {"is_open": True}, (2, True)),
         ("\n<think>ab", {}, (3, True)),
         ("No<think>abc", {}, (0, False)),
         ("<think>ab</think>c<think>d", {}, (4, False)),

@@ -6,7 +6,8 @@ import zlib
 import pytest
 
 from raysponse.core.errors import ApiError
-from raysponse.core.job import Job
+from raysponse.core.job import Job, Logprobs
+from raysponse.engine import scheduler
 from raysponse.engine.interface import Capacity, Sampled
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
@@ -31,14 +32,21 @@ class Bench:
         self.capacity = Capacity(4, block_count, step_tokens, context_tokens=4 * block_count)
         self.scheduler = Scheduler(self, max_sequences)
         self.cache, self.outputs, self.cached, self.computed = {}, [], {}, 0
+        self.scores = []
 
     def run(self, spans):
         assert 0 < sum(span.end - span.start for span in spans) <= self.capacity.step_tokens
         for span in spans:
             self.cache |= {(span.blocks[p // 4], p % 4): span.tokens[p] for p in range(span.start, span.end)}
             self.computed += span.end - span.start
-        seen = ([self.cache[span.blocks[p // 4], p % 4] for p in range(span.end)] for span in spans if span.samples)
-        return [Sampled(next_token(tokens)) for tokens in seen]
+        assert sum(span.scored for span in spans) <= scheduler.MAX_SCORED_POSITIONS
+        return [self.row(span, position) for span in spans for position in range(span.end - span.logit_count, span.end)]
+
+    def row(self, span, position):
+        """Its logprob is its position."""
+        assert position >= span.start
+        seen = [self.cache[span.blocks[p // 4], p % 4] for p in range(position + 1)]
+        return Sampled(next_token(seen), Logprobs(position))
 
     def release(self, key):
         pass
@@ -46,11 +54,13 @@ class Bench:
     def add(self, job):
         self.scheduler.add(Sequence(len(self.outputs), job, TOKENIZER, self.capacity))
         self.outputs.append([])
+        self.scores.append([])
 
     def step(self):
         spans = self.scheduler.plan()
         for key, chunk in self.scheduler.commit(spans, self.run(spans)).items():
             self.outputs[key] += [piece.token for piece in chunk.pieces]
+            self.scores[key] += [score.own for score in chunk.prompt_logprobs]
             self.cached[key] = chunk.cached_tokens
 
     def finish(self, *jobs):
@@ -111,6 +121,18 @@ def test_a_short_prompt_overtakes_a_long_one_and_no_budget_is_wasted():
     assert ([len(output) for output in bench.outputs], bench.computed) == ([0, 1], 32)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_prompt_is_scored_once_in_bounded_steps_through_caching_and_preemption(seed, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_SCORED_POSITIONS", 3)
+    rng = random.Random(seed)
+    bench = Bench(14, rng.choice([2, 16, 64]))
+    stem = rng.choices(range(3), k=30)
+    jobs = [Job(stem[: rng.randint(1, 30)], rng.randint(0, 20), scores_prompt=rng.random() < 0.7) for _ in range(12)]
+    bench.finish(*jobs)
+    assert bench.outputs == [expected(job) for job in jobs]
+    assert bench.scores == [list(range(len(job.prompt) - 1)) if job.scores_prompt else [] for job in jobs]
+
+
 def test_a_prompt_that_the_cache_cannot_hold_is_refused():
-    with pytest.raises(ApiError, match="context of 8"):
+    with pytest.raises(ApiError, check=lambda error: error.code == "context_length_exceeded"):
         Bench(block_count=2).add(Job([1] * 8, 1))

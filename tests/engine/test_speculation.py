@@ -1,21 +1,22 @@
-"""Guessing and running ahead change no output. The model copies, mostly, from what it reads through the block table."""
+"""Drafts and overlapped steps change no output. The model mostly copies what it reads through the block table."""
 
 import random
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from raysponse.core.job import Budget, ConstraintSpec, Job, Logprobs, Sampling
-from raysponse.engine.constraints import ConstraintFactory
+from raysponse.engine.constraints import ConstraintFactory, GrammarPool
 from raysponse.engine.engine import Stepper
 from raysponse.engine.interface import Capacity, Sampled
 from raysponse.engine.scheduler import Scheduler
-from raysponse.engine.sequence import Continued, Sequence
+from raysponse.engine.sequence import ExtendedTokens, Sequence
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
-GUIDES = ConstraintFactory(TOKENIZER)
+CONSTRAINTS = ConstraintFactory(TOKENIZER)
 END = TOKENIZER.token_to_id("<|im_end|>")
 LETTERS = TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz").ids
 PERIOD = 13
@@ -31,15 +32,12 @@ CONTROLS = [
 class Bench:
     """Says what it said `PERIOD` tokens ago, but for a share of `slips`."""
 
-    def __init__(self, slips=0.1, block_count=200, step_tokens=64, speculate=True, **capabilities):
+    def __init__(self, slips=0.1, block_count=200, step_tokens=64, speculate=True, wait_s=60, **capabilities):
         self.capacity = Capacity(4, block_count, step_tokens, 4 * block_count, **capabilities)
-        self.scheduler = Scheduler(self, 8, speculate)
+        self.scheduler = Scheduler(self, 8, speculate, GrammarPool(wait_s))
         self.stepper = Stepper(self, self.scheduler)
         self.slips, self.cache, self.outputs = slips, {}, []
         self.steps = self.guessed = self.carried = 0
-
-    def run(self, spans):
-        return self.start(spans).result()
 
     def start(self, spans, after=None):
         assert 0 < sum(span.end - span.start for span in spans) <= self.capacity.step_tokens
@@ -64,7 +62,7 @@ class Bench:
         pass
 
     def add(self, job):
-        self.scheduler.add(Sequence(len(self.outputs), job, TOKENIZER, self.capacity, GUIDES.start(job)))
+        self.scheduler.add(Sequence(len(self.outputs), job, TOKENIZER, self.capacity, CONSTRAINTS.start(job)))
         self.outputs.append([])
 
     def step(self):
@@ -88,9 +86,15 @@ def tokens_of(output):
 
 
 @pytest.mark.parametrize(
-    "capabilities", [{"free_rows": 32}, {"overlaps_steps": True}, {"free_rows": 3, "overlaps_steps": True}]
+    "capabilities",
+    [
+        {"free_rows": 32},
+        {"overlaps_steps": True},
+        {"free_rows": 3, "overlaps_steps": True},
+        {"free_rows": 32, "wait_s": -60},  # No mask is waited for.
+    ],
 )
-def test_output_is_the_same_through_stops_guides_preemption_departures_and_reuse(capabilities):
+def test_output_is_the_same_through_stops_grammars_preemption_departures_and_reuse(capabilities):
     guessed = carried = 0
     for seed in range(25):
         rng = random.Random(seed)
@@ -145,6 +149,13 @@ def test_a_sequence_that_reads_its_last_token_is_not_run_ahead():
     assert (bench.steps, bench.carried) == (9, 0)
 
 
+def test_reasoning_without_a_limit_costs_no_mask_and_no_overlap():
+    job = Job(LETTERS, 9, stop=("!",), constraints=ConstraintSpec(None, replace(BUDGET, tokens=None)))
+    bench = Bench(slips=0, overlaps_steps=True)
+    bench.finish(job)
+    assert (CONSTRAINTS.start(job), bench.steps, bench.carried) == (None, 9, 8)
+
+
 def test_a_failure_while_running_ahead_ends_its_requests_and_not_the_next(monkeypatch):
     bench, job = Bench(overlaps_steps=True), Job(LETTERS, 9)
     bench.add(job)
@@ -155,9 +166,9 @@ def test_a_failure_while_running_ahead_ends_its_requests_and_not_the_next(monkey
     assert bench.finish(job)[1] == plain_output(job)
 
 
-def test_continued_tokens_read_like_the_list_that_they_were():
+def test_extended_tokens_read_like_the_list_that_they_were():
     known, whole = [1, 2, 3], [1, 2, 3, 4, 5]
-    tokens = Continued(known, [4, 5])
+    tokens = ExtendedTokens(known, [4, 5])
     known.append(9)
     cuts = [slice(start, stop, step) for start in range(-6, 7) for stop in range(-6, 7) for step in (1, -1)]
     assert (list(tokens), [tokens[cut] for cut in cuts]) == (whole, [whole[cut] for cut in cuts])

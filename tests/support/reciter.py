@@ -12,7 +12,9 @@ from raysponse.engine.interface import Capacity, Sampled
 from support.runner import ScriptedRunner
 from support.wire import TIDE
 
-RAISE, CRASH, HANG_ONCE = "\x01", "\x02", "\x03"
+RAISE = "\x01"
+CRASH = "\x02"
+HANG_ONCE = "\x03"
 LONG = "the sea ??? é 🌊 " * 12
 SHAPE = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"const": 7}}, "required": ["a", "b"]}
 REQUESTS = {
@@ -41,7 +43,8 @@ class Reciter(ScriptedRunner):
 
     def __init__(self, folder=None, pause_s=0.0):
         super().__init__()
-        self.folder, self.pause_s = folder, pause_s
+        self.folder = folder
+        self.pause_s = pause_s
         self._script = lru_cache(256)(self._read)
 
     def run(self, spans):
@@ -55,9 +58,11 @@ class Reciter(ScriptedRunner):
         return self.tokenizer.encode(text.partition("<|im_end|>")[0] + "<|im_end|>").ids
 
     def _draw(self, span):
-        script, position = self._script(tuple(span.job.prompt)), span.end - len(span.job.prompt)
+        script = self._script(tuple(span.job.prompt))
+        position = span.end - len(span.job.prompt)
         token = script[min(position, len(script) - 1)]
-        self._misbehave(character := self.tokenizer.decode([token]))
+        character = self.tokenizer.decode([token])
+        self._misbehave(character)
         if character == "?":
             token = self.tokenizer.token_to_id(random.Random(span.job.seed + position).choice("abcdefgh"))
         allowed = int.from_bytes(span.mask, "little") if span.mask else -1
@@ -68,6 +73,6 @@ class Reciter(ScriptedRunner):
             raise RuntimeError
         if character == CRASH:
             os._exit(1)
-        if character == HANG_ONCE and not (flag := self.folder / "has_hung").exists():
-            flag.touch()
+        if character == HANG_ONCE and not (self.folder / "has_hung").exists():
+            (self.folder / "has_hung").touch()
             time.sleep(3600)

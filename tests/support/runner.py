@@ -1,21 +1,54 @@
-"""A model that says what a test tells it to."""
+"""Runners that need no model."""
 
 import time
 
-from raysponse.engine.interface import Capacity, Sampled
+from raysponse.core.job import Logprobs
+from raysponse.engine.interface import Capacity, Completed, Sampled
 from support.checkpoints import byte_tokenizer
 
 
-class ScriptedRunner:
+def made_up_logprobs(token, count):
+    """The token gets -0.5, and its rivals, the ids after it, get less."""
+    return Logprobs(-0.5, tuple((token + rank, -0.5 - rank) for rank in range(count)))
+
+
+class FakeRunner:
+    """A subclass has a `capacity`, and a `run(spans)` that returns their draws. Prompts get made-up logprobs."""
+
+    media = None
+    vocabulary_size = 1 << 16
+
+    def start(self, spans, after=None):
+        drawn = iter(self.run(spans))
+        sampled = []
+        for span in spans:
+            first = span.end - span.logit_count + 1
+            for token in span.tokens[first : first + span.scored]:
+                sampled.append(Sampled(token, made_up_logprobs(token, span.job.top_logprobs or 0)))
+            sampled += [next(drawn) for _ in range(span.logit_count - span.scored)]
+        return Completed(sampled)
+
+    def release(self, key):
+        pass
+
+
+class ScriptedRunner(FakeRunner):
+    """Says what a test tells it to."""
+
     capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
 
     def __init__(self):
         self.tokenizer = byte_tokenizer()
         self.say("Hello.")
 
+    @property
+    def vocabulary_size(self):
+        return self.tokenizer.get_vocab_size()
+
     def say(self, text, pause_s=0.0, fail_at=None):
         self.script = self.tokenizer.encode(text + "<|im_end|>").ids
-        self.pause_s, self.fail_at = pause_s, fail_at
+        self.pause_s = pause_s
+        self.fail_at = fail_at
 
     def run(self, spans):
         time.sleep(self.pause_s)
@@ -24,6 +57,3 @@ class ScriptedRunner:
         if self.fail_at in positions:
             raise RuntimeError(self.tokenizer.decode(self.job.prompt))
         return [Sampled(self.script[min(position, len(self.script) - 1)]) for position in positions]
-
-    def release(self, key):
-        pass

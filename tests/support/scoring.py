@@ -1,7 +1,7 @@
 """Logprobs for the scripted model."""
 
-from raysponse.core.job import Logprobs
 from raysponse.engine.interface import Sampled
+from support.runner import made_up_logprobs
 
 
 def score_tokens(runner, monkeypatch):
@@ -11,7 +11,7 @@ def score_tokens(runner, monkeypatch):
     def scored(token, count):
         if count is None:
             return Sampled(token)
-        return Sampled(token, Logprobs(-0.5, tuple((token + rank, -0.5 - rank) for rank in range(count))))
+        return Sampled(token, made_up_logprobs(token, count))
 
     def scoring(spans):
         counts = [span.job.top_logprobs for span in spans if span.samples]

@@ -11,15 +11,19 @@ OVERDRAFT = 2  # Times the limit, which tenants below their share and resumed jo
 
 
 class Admission:
+    """Counts each tenant's jobs on a replica, so that one that fills the queue leaves the others their share."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._held: Counter[str] = Counter()
 
     @contextmanager
     def admit(self, job: Job) -> Iterator[None]:
-        total, share = self._held.total(), self._limit / len({*self._held, job.tenant})
+        """Holds a place for the job, or raises a 429."""
+        share = self._limit / len({*self._held, job.tenant})
         is_owed_room = job.resumed or self._held[job.tenant] < share
-        if total >= self._limit * (OVERDRAFT if is_owed_room else 1):
+        limit = self._limit * OVERDRAFT if is_owed_room else self._limit
+        if self._held.total() >= limit:
             raise overloaded()
         self._held[job.tenant] += 1
         try:

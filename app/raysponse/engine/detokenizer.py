@@ -1,59 +1,119 @@
-"""One sequence's tokens as text, up to its first stop string."""
+"""One sequence's tokens as text, up to the first stop string or stop token in its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raysponse.core.job import Piece
+from raysponse.core.job import Budget, Piece
 from raysponse.engine.interface import Sampled
+from raysponse.engine.reasoning import Phase, ReasoningTracker
 
 CONTEXT_TOKENS = 4  # Whether a token starts with a space can depend on those before it.
 
 
 class Detokenizer:
-    """Holds back whole pieces while they may begin a stop string, so text never leaves without its token."""
+    """Turns tokens into pieces of text, and finds where the text stops.
+
+    It holds back whole pieces while they may begin a stop string, so text never leaves without its token.
+    `budget` spells the model's reasoning. Without one, all of the output is the answer.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], resumed: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        resumed: Sequence[int] = (),
+        stop_tokens: Collection[int] = (),
+        budget: Budget | None = None,
     ) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._stop_tokens = stop_tokens
+        self._can_stop = bool(stop or stop_tokens)
+        self._reasoning = ReasoningTracker(budget, tokenizer, prompt) if budget and self._can_stop else None
         self._stream = DecodeStream(list(prompt[-CONTEXT_TOKENS:]), skip_special_tokens=False)
-        for token in resumed:  # The last may be part of a character. None begins a stop string, or it had been held.
-            self._stream.step(tokenizer, token)
         self._held: list[Piece] = []
         self.stopped = False
+        self.stop_string: str | None = None
+        # The last may be part of a character. None of them begins a stop string, or it would have been held back.
+        for token in resumed:
+            self._decode(token)
 
     def add(self, sampled: Sampled) -> list[Piece]:
-        own_text = self._stream.step(self._tokenizer, sampled.token) or ""
-        self._held.append(Piece(own_text, sampled.token, sampled.logprobs, sampled.mu))
-        if not self._stop:
+        """The pieces that can leave now."""
+        was_answering = self._reasoning is None or self._reasoning.phase is Phase.ANSWER
+        piece = Piece(self._decode(sampled.token), sampled.token, sampled.logprobs, sampled.mu)
+        if not self._can_stop:
+            return [piece]
+        self._held.append(piece)
+        text = self._held_text()
+        if was_answering and sampled.token in self._stop_tokens:
+            self._stop_at(len(text) - len(piece.text), None)
             return self.flush()
-        text = "".join(piece.text for piece in self._held)
-        if starts := [text.index(stop) for stop in self._stop if stop in text]:
-            self.stopped = True
-            self._cut(min(starts))
+        answer_start = max(0, len(text) - self._reasoning.answer_length) if self._reasoning else 0
+        self._find_stop(text, answer_start)
+        if self.stopped:
             return self.flush()
-        return self._release(min((_partial_start(text, stop) for stop in self._stop), default=len(text)))
+        decided = len(text) - self._reasoning.undecided_length if self._reasoning else len(text)
+        return self._release(min([decided, *(_partial_start(text, stop, answer_start) for stop in self._stop)]))
 
     def flush(self) -> list[Piece]:
-        pieces, self._held = self._held, []
+        """All that is held back, once the output has ended. What could have become a marker is the answer after all."""
+        if self._reasoning and not self.stopped:
+            text = self._held_text()
+            self._find_stop(text, max(0, len(text) - self._reasoning.undecided_length))
+        pieces = self._held
+        self._held = []
         return pieces
 
-    def _cut(self, characters: int) -> None:
+    def _decode(self, token: int) -> str:
+        text = self._stream.step(self._tokenizer, token) or ""
+        if self._reasoning:
+            self._reasoning.add(token, text)
+        return text
+
+    def _held_text(self) -> str:
+        return "".join(piece.text for piece in self._held)
+
+    def _find_stop(self, text: str, answer_start: int) -> None:
+        matches = [(text.find(stop, answer_start), stop) for stop in self._stop]
+        if self._stop_tokens:
+            matches.append((self._find_stop_token(answer_start), ""))
+        found = [match for match in matches if match[0] >= 0]
+        if found:
+            position, stop = min(found)
+            self._stop_at(position, stop or None)
+
+    def _find_stop_token(self, answer_start: int) -> int:
+        """Where the first held one that reaches into the answer begins, or -1."""
+        position = 0
+        for piece in self._held:
+            if piece.token in self._stop_tokens and position + len(piece.text) > answer_start:
+                return position
+            position += len(piece.text)
+        return -1
+
+    def _stop_at(self, position: int, stop_string: str | None) -> None:
+        self.stopped = True
+        self.stop_string = stop_string
         for index, piece in enumerate(self._held):
-            self._held[index] = piece._replace(text=piece.text[:characters])
-            characters = max(0, characters - len(piece.text))
+            self._held[index] = piece._replace(text=piece.text[:position])
+            position = max(0, position - len(piece.text))
 
     def _release(self, characters: int) -> list[Piece]:
+        """The whole pieces within the first so many characters."""
         released = []
-        while self._held and (characters := characters - len(self._held[0].text)) >= 0:
+        while self._held and len(self._held[0].text) <= characters:
+            characters -= len(self._held[0].text)
             released.append(self._held.pop(0))
         return released
 
 
-def _partial_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
+def _partial_start(text: str, stop: str, earliest: int) -> int:
+    """Where the longest ending of the text that could grow into `stop` begins."""
+    start = text.find(stop[0], max(earliest, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

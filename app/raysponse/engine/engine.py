@@ -6,80 +6,89 @@ import math
 import threading
 import time
 from collections.abc import AsyncGenerator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from queue import SimpleQueue
-from typing import cast
 
 from tokenizers import Tokenizer
 
 from raysponse.core.errors import ReplicaLost, server_error
 from raysponse.core.job import Accepted, Chunk, Job
 from raysponse.core.logs import log_failure
-from raysponse.engine.constraints import Constraint, ConstraintFactory
-from raysponse.engine.interface import AheadRunner, EngineStats, Pending, Runner, Sampled, Span
+from raysponse.engine.constraints import ConstraintFactory, GrammarPool
+from raysponse.engine.interface import EngineStats, Pending, Runner, Span
 from raysponse.engine.mailbox import Mailbox
-from raysponse.engine.media_encoding import MediaIntake
+from raysponse.engine.media_encoding import MediaEncoder
+from raysponse.engine.output import check_job
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 
+MAX_FAILURES_IN_A_ROW = 8  # After some CUDA errors every step fails, until the process is replaced.
+
 
 class Stepper:
+    """Runs one step: plan, forward pass, commit. If a step fails, it finds the sequence that is to blame."""
+
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler = runner, scheduler
+        self._runner = runner
+        self._scheduler = scheduler
         self._started: tuple[list[Span], Pending] | None = None  # The next step, if it is running already.
         self.failures_in_a_row = 0
 
     def step(self) -> Mapping[int, Chunk | Exception]:
+        """What each sequence wrote, or why it failed, by key."""
         spans, pending = self._started or (self._scheduler.plan(), None)
         self._started = None
+        if not spans:
+            return self._scheduler.wait_for_masks()
         try:
-            sampled = (
-                self._run_ahead(spans, pending) if self._runner.capacity.overlaps_steps else self._runner.run(spans)
-            )
-            news = self._scheduler.commit(spans, sampled)
+            pending = pending or self._runner.start(spans)
+            if self._runner.capacity.overlaps_steps:
+                self._start_next(spans, pending)
+            outputs = self._scheduler.commit(spans, pending.result())
         except Exception as error:
             log_failure("A step failed", error)
-            self.failures_in_a_row += 1
-            self._started = None  # It holds no other sequence than these.
-            if len(spans) != 1:
-                self._scheduler.isolate([span.key for span in spans])
-                return {}
-            self._scheduler.remove(spans[0].key)
-            may_be_our_fault = self.failures_in_a_row > 1
-            return {spans[0].key: ReplicaLost() if may_be_our_fault else server_error("The model failed.")}
+            return self._recover(spans)
         self.failures_in_a_row = 0
-        return news
+        return outputs
 
-    def _run_ahead(self, spans: list[Span], pending: Pending | None) -> list[Sampled]:
-        runner = cast(AheadRunner, self._runner)
-        pending = pending or runner.start(spans)
-        if following := self._scheduler.plan_ahead(spans):
-            self._started = following, runner.start(following, after=pending)
-        return pending.result()
+    def _start_next(self, spans: list[Span], pending: Pending) -> None:
+        following = self._scheduler.plan_ahead(spans)
+        if following:
+            self._started = (following, self._runner.start(following, after=pending))
 
-
-# A chunk costs milliseconds of CPU on its way through Ray, so the more streams there are, the more each one merges.
-LINGER_PER_STREAM_S, MIN_LINGER_S, MAX_LINGER_S = 0.015, 0.05, 0.25
-MAX_FAILURES_IN_A_ROW = 8  # After some CUDA errors every step fails, until the process is replaced.
+    def _recover(self, spans: list[Span]) -> dict[int, Exception]:
+        self.failures_in_a_row += 1
+        self._started = None  # It holds no other sequence than these.
+        if len(spans) > 1:
+            self._scheduler.quarantine([span.key for span in spans])
+            return {}
+        key = spans[0].key
+        self._scheduler.remove(key)
+        may_be_our_fault = self.failures_in_a_row > 1
+        return {key: ReplicaLost() if may_be_our_fault else server_error("The model failed.")}
 
 
 class Engine:
-    """Make it, and call it, on one event loop. Only its own thread touches the scheduler and the runner."""
+    """Generates for many jobs at once, over one runner.
+
+    Make it, and call it, on one event loop. Only its own thread touches the scheduler and the runner.
+    """
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, max_sequences: int, *, speculate: bool = True) -> None:
-        self._runner, self._tokenizer = runner, tokenizer
+        self._runner = runner
+        self._tokenizer = tokenizer
+        self._constraints = ConstraintFactory(tokenizer)
+        self._grammars = GrammarPool()
         self.context_tokens = runner.capacity.context_tokens
-        self.scheduler = Scheduler(runner, max_sequences, speculate)
+        self.scheduler = Scheduler(runner, max_sequences, speculate, self._grammars)
         self._stepper = Stepper(runner, self.scheduler)
-        self._guides = ConstraintFactory(tokenizer)
-        self._compiler = ThreadPoolExecutor(1, "grammars")  # One, so that equal grammars are compiled once.
-        self._intake = MediaIntake(getattr(runner, "media", None), runner.capacity.context_tokens)
+        self._media = MediaEncoder(runner.media, self.context_tokens)
         self._keys = itertools.count()
         self._mailboxes: dict[int, Mailbox] = {}
-        self._orders: SimpleQueue[Sequence | int | None] = SimpleQueue()  # Add this, drop that key, or stop.
+        self._commands: SimpleQueue[Sequence | int | None] = SimpleQueue()  # Add this, remove that key, or stop.
         self._step_began = math.inf
         self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
@@ -88,62 +97,56 @@ class Engine:
 
     def is_healthy(self, stuck_after_s: float) -> bool:
         is_stuck = time.monotonic() - self._step_began > stuck_after_s
-        return self._thread.is_alive() and not is_stuck and self._stepper.failures_in_a_row < MAX_FAILURES_IN_A_ROW
+        is_failing = self._stepper.failures_in_a_row >= MAX_FAILURES_IN_A_ROW
+        return self._thread.is_alive() and not is_stuck and not is_failing
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
-        self._compiler.shutdown(cancel_futures=True)
-        self._intake.close()
+        self._grammars.close()
+        self._media.close()
 
     async def generate(self, job: Job) -> AsyncGenerator[Accepted | Chunk, None]:
-        job, media = await self._intake.expand(job) if job.media else (job, ())
-        guide = await self._guide(job)
-        sequence = Sequence(next(self._keys), job, self._tokenizer, self._runner.capacity, guide, media)
-        mailbox = self._mailboxes[sequence.key] = Mailbox()
+        """Accepted, and then chunks up to one with a finish. Closing it ends the work."""
+        check_job(job, self._runner.vocabulary_size)
+        job, media = await self._media.expand(job)
+        constraint = await self._constraints.start_in(self._grammars, job)
+        sequence = Sequence(next(self._keys), job, self._tokenizer, self._runner.capacity, constraint, media)
+        mailbox = Mailbox()
+        self._mailboxes[sequence.key] = mailbox
         if not media:
-            self._orders.put(sequence)
+            self._commands.put(sequence)
         try:
-            chunk = Chunk()
             yield Accepted(len(job.prompt))
             if media:
-                await self._intake.encode(job.tenant, media, self._cached_tokens(sequence))
-                self._orders.put(sequence)
-            has_spoken = False  # The first words leave at once.
-            while not chunk.finish:
-                yield (chunk := await mailbox.take(self._linger_s() if has_spoken else 0))
-                has_spoken = has_spoken or any(piece.text.strip() for piece in chunk.pieces)
+                cached_tokens = self.scheduler.cache.cached_tokens(sequence.placement, sequence.first_logit_position)
+                await self._media.encode(job.tenant, media, cached_tokens)
+                self._commands.put(sequence)
+            async with aclosing(mailbox.stream(self._mailboxes)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
         finally:
             del self._mailboxes[sequence.key]
-            self._orders.put(sequence.key)
+            self._commands.put(sequence.key)
 
-    async def _guide(self, job: Job) -> Constraint | None:
-        if job.constraints.grammar or job.resumed:
-            return await self._loop.run_in_executor(self._compiler, self._guides.start, job)
-        return self._guides.start(job)
+    def _deliver(self, outputs: Mapping[int, Chunk | Exception]) -> None:
+        for key, output in outputs.items():
+            mailbox = self._mailboxes.get(key)
+            if mailbox:
+                mailbox.put(output)
 
-    def _cached_tokens(self, sequence: Sequence) -> int:
-        found = self.scheduler.pool.find(sequence.block_names(0, len(sequence.tokens) - 1))
-        return len(found) * self._runner.capacity.block_size
-
-    def _linger_s(self) -> float:
-        return min(max(MIN_LINGER_S, LINGER_PER_STREAM_S * len(self._mailboxes)), MAX_LINGER_S)
-
-    def _deliver(self, news: Mapping[int, Chunk | Exception]) -> None:
-        for key, one in news.items():
-            if mailbox := self._mailboxes.get(key):
-                mailbox.put(one)
-
-    def _work(self) -> None:
-        while self._take_orders():
+    def _run(self) -> None:
+        while self._take_commands():
             self._step_began = time.monotonic()
-            if news := self._stepper.step():
-                self._loop.call_soon_threadsafe(self._deliver, news)
+            outputs = self._stepper.step()
+            if outputs:
+                self._loop.call_soon_threadsafe(self._deliver, outputs)
             self._step_began = math.inf
 
-    def _take_orders(self) -> bool:
-        while not (self.scheduler.sequences and self._orders.empty()):
-            match self._orders.get():
+    def _take_commands(self) -> bool:
+        """Takes all that have come, and waits for more while there is nothing to run. False once it is closed."""
+        while not (self.scheduler.sequences and self._commands.empty()):
+            match self._commands.get():
                 case Sequence() as sequence:
                     self.scheduler.add(sequence)
                 case int(key):

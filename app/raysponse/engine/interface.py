@@ -9,13 +9,15 @@ from raysponse.core.job import Job, Logprobs, Medium
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
+    """The sizes of a runner's cache and steps, and what the scheduler may do with them."""
+
     block_size: int
     block_count: int
     step_tokens: int
     context_tokens: int
     shares_blocks: bool = True  # False where state lives outside the blocks, which then only ration memory.
-    free_rows: int = 0  # About how many tokens a step computes in the time of one. At 0, no span holds guesses.
-    overlaps_steps: bool = False  # Whether the runner is an AheadRunner, and gains by it.
+    free_rows: int = 0  # About how many tokens a step computes in the time of one. At 0, nothing is drafted.
+    overlaps_steps: bool = False  # Whether a step is worth starting before the one before it has ended.
     # How many sequences may hold a recurrent state at once, or 0 for a model that has none. A state stands for a whole
     # sequence and can't be wound back, so such a model shares no blocks and has no free rows.
     state_count: int = 0
@@ -28,7 +30,7 @@ class Placed:
     medium: Medium
     start: int
     end: int
-    is_batched: bool  # Else its sequence runs apart: nothing is in its blocks, and it gets one token a step.
+    is_batched: bool  # Else its sequence runs alone: nothing is in its blocks, and it gets one token a step.
     encoded: object = None  # The runner's own.
 
 
@@ -36,7 +38,7 @@ class Placed:
 class Span:
     """Compute `tokens[start:end]` of one sequence, whose first `start` positions are in the cache already.
 
-    Position p lives in block `blocks[p // block_tokens]`. Blocks before `start` may be shared, so they are only read.
+    Position p lives in block `blocks[p // block_size]`. Blocks before `start` may be shared, so they are only read.
     """
 
     key: int  # Names the sequence until it is released.
@@ -47,13 +49,14 @@ class Span:
     blocks: Sequence[int]
     mask: bytes | None = None  # Token t may be drawn if bit t % 8 of byte t // 8 is set. Those past its end may not.
     mu: float | None = None
-    guessed: int = 0  # How many of the last tokens are guesses, which this step checks.
-    guess_masks: Sequence[bytes | None] = ()  # The mask that follows each guess.
+    guessed: int = 0  # How many of the last tokens are draft tokens, which this step verifies.
+    draft_masks: Sequence[bytes | None] = ()  # The mask that follows each draft token.
     media: Sequence[Placed] = ()
     scored: int = 0  # How many positions score the prompt token after them. They are the last, but for one that draws.
 
     @property
     def samples(self) -> bool:
+        """Whether it reaches the end of its sequence, and so draws a token."""
         return self.end == len(self.tokens)
 
     @property
@@ -62,22 +65,25 @@ class Span:
         return self.scored + (1 + self.guessed if self.samples else 0)
 
     def draws(self) -> list["Span"]:
-        """For each row of its logits, the span that would have drawn from it without guesses."""
+        """For each position that draws a token, the span that would have drawn it without draft tokens."""
         if not self.guessed:
             return [self] if self.samples else []
-        masks = enumerate([self.mask, *(self.guess_masks or [None] * self.guessed)], self.end - self.guessed)
-        return [replace(self, end=end, mask=mask, guessed=0, guess_masks=()) for end, mask in masks]
+        masks = [self.mask, *(self.draft_masks or [None] * self.guessed)]
+        ends = enumerate(masks, self.end - self.guessed)
+        return [replace(self, end=end, mask=mask, guessed=0, draft_masks=()) for end, mask in ends]
 
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
+    """A token that was drawn, or one of the prompt that was scored."""
+
     token: int
     logprobs: Logprobs | None = None
     mu: float | None = None
 
 
 class MediaStep(Protocol):
-    """Called off the engine's thread. What is wrong with a medium is raised as an ApiError."""
+    """A model's processor and encoder. It is called off the engine's thread, and raises ApiError for a bad medium."""
 
     @property
     def is_batched(self) -> bool: ...
@@ -92,29 +98,49 @@ class MediaStep(Protocol):
         """Fills in `encoded`. Unless it is batched, these are all of one sequence's media."""
 
 
+class Pending(Protocol):
+    """A step that has been started."""
+
+    def result(self) -> list[Sampled]:
+        """Waits for this step, and not for one that was started after it.
+
+        Each span has `logit_count` entries: the prompt tokens that it scores, and then one for each of its `draws`.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    """The Pending of a runner that does a step's work before `start` returns."""
+
+    sampled: list[Sampled]
+
+    def result(self) -> list[Sampled]:
+        return self.sampled
+
+
 class Runner(Protocol):
-    """One whose model takes media also has `media`, a MediaStep."""
+    """A model and its sampler. Steps run in the order that they were started."""
 
     @property
     def capacity(self) -> Capacity: ...
 
-    def run(self, spans: Sequence[Span]) -> list[Sampled]:
-        """One forward pass. Returns a token for each of each span's `draws`: without guesses, one if it samples."""
+    @property
+    def vocabulary_size(self) -> int:
+        """The model reads the token ids below this."""
+
+    @property
+    def media(self) -> MediaStep | None:
+        """None for a model that takes text only."""
+
+    def start(self, spans: Sequence[Span], after: Pending | None = None) -> Pending:
+        """Begins one forward pass.
+
+        `after` is given only with `overlaps_steps`. Each span then has one token, a stand-in for what that step draws
+        for the same key.
+        """
 
     def release(self, key: int) -> None:
         """The sequence ended or was preempted: forget whatever is kept for it outside the blocks."""
-
-
-class Pending(Protocol):
-    def result(self) -> list[Sampled]:
-        """Waits for this step, and not for one that was started after it."""
-
-
-class AheadRunner(Runner, Protocol):
-    """Its steps run by themselves, in the order that they were started."""
-
-    def start(self, spans: Sequence[Span], after: Pending | None = None) -> Pending:
-        """As `run`. With `after`, each span has one token, a stand-in for what that step draws for the same key."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,208 +1,322 @@
-"""Which positions of which sequences the next forward pass computes."""
+"""Which positions of which sequences the next forward pass computes, and what follows from its results."""
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from functools import partial
 
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.job import Chunk
 from raysponse.core.logs import log_failure
-from raysponse.engine.blocks import BlockPool
+from raysponse.engine.cache import BlockPool, CacheManager
+from raysponse.engine.constraints import GrammarPool, Lane
 from raysponse.engine.interface import EngineStats, Runner, Sampled, Span
-from raysponse.engine.sequence import Sequence
-from raysponse.engine.speculation import AHEAD_GAIN, allot
+from raysponse.engine.sequence import Sequence, Status
+from raysponse.engine.speculation import OVERLAP_GAIN, allot_drafts
+
+MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
+
+Outputs = dict[int, Chunk | ApiError]  # By key.
+
+
+@dataclass(slots=True)
+class _Step:
+    """A step while it is being planned."""
+
+    prefill_budget: int
+    scoring_budget: int
+    spans: list[Span] = field(default_factory=list)
+    underway: set[bytes] = field(default_factory=set)  # The hashes of the blocks that it fills.
 
 
 class Scheduler:
-    """Decodes go first and prompts share what is left. Sequences take blocks from those behind them in the line.
+    """Plans steps and commits their results. Decodes go first, and prompts share the tokens that are left.
 
-    The line has each tenant's oldest, then each one's second oldest, and so on.
+    The queue has each tenant's oldest sequence, then each one's second oldest, and so on. A sequence that lacks room
+    in the cache preempts those behind it. One whose grammar has not yet given its next mask sits the step out.
     """
 
-    def __init__(self, runner: Runner, max_sequences: int, speculate: bool = True) -> None:
-        self._runner, self._capacity = runner, runner.capacity
-        self._state_count = self._capacity.state_count or None
-        self._max_sequences = min(max_sequences, self._capacity.step_tokens, self._state_count or max_sequences)
-        self._speculates = speculate and self._capacity.free_rows > 0
-        self.pool = BlockPool(self._capacity.block_count)
+    def __init__(
+        self, runner: Runner, max_sequences: int, speculate: bool = True, grammars: GrammarPool | None = None
+    ) -> None:
+        capacity = runner.capacity
+        self._runner = runner
+        self._capacity = capacity
+        self._max_sequences = min(max_sequences, capacity.step_tokens, capacity.state_count or max_sequences)
+        self._speculates = speculate and capacity.free_rows > 0
+        self._grammars = grammars or GrammarPool()
+        self.pool = BlockPool(capacity.block_count)
+        self.cache = CacheManager(capacity, self.pool)
         self.sequences: dict[int, Sequence] = {}  # Oldest first.
-        self._line: list[Sequence] | None = None  # Made anew when they change.
-        self._suspects: set[int] = set()
+        self._queue: list[Sequence] | None = None  # Sorted anew when it is next needed.
+        self._quarantined: set[int] = set()
+        # Sequences whose last draws are with the grammar pool. Until those are back, their output is not ours to read.
+        self._sitting_out: dict[int, Future[Chunk]] = {}
         self._preemptions = 0
 
     @property
     def load(self) -> EngineStats:
         """Any thread may ask."""
         sequences = list(self.sequences.values())
-        running = sum(bool(one.blocks) for one in sequences)
-        backlog = sum(len(one.tokens) - 1 - one.computed for one in sequences) / self._capacity.step_tokens
-        cache_use = 1 - self.pool.free / self._capacity.block_count
-        return EngineStats(running, len(sequences) - running, cache_use, max(0, backlog), self._preemptions)
+        running = sum(sequence.status is Status.RUNNING for sequence in sequences)
+        backlog = sum(len(sequence.tokens) - 1 - sequence.placement.computed for sequence in sequences)
+        backlog_steps = max(0, backlog / self._capacity.step_tokens)
+        return EngineStats(running, len(sequences) - running, self.cache.usage, backlog_steps, self._preemptions)
 
     def add(self, sequence: Sequence) -> None:
-        self.sequences[sequence.key], self._line = sequence, None
+        self.sequences[sequence.key] = sequence
+        self._queue = None
         if self._speculates:
-            sequence.start_guessing()
+            sequence.start_proposing()
 
     def remove(self, key: int) -> None:
-        if sequence := self.sequences.pop(key, None):
-            self._evict(sequence)
-            self._suspects.discard(key)
-            self._line = None
+        sequence = self.sequences.pop(key, None)
+        if sequence is None:
+            return
+        if key in self._sitting_out:
+            self._sitting_out.pop(key).cancel()
+        self._free(sequence)
+        sequence.status = Status.FINISHED
+        self._quarantined.discard(key)
+        self._queue = None
 
-    def isolate(self, keys: list[int]) -> None:
-        """They were in a step that failed. Each is computed again by itself, as far as its next token."""
+    def quarantine(self, keys: list[int]) -> None:
+        """These were in a step that failed. Each is computed again by itself, as far as its next token."""
         for key in self.sequences.keys() & keys:
-            self._evict(self.sequences[key])
-            self._suspects.add(key)
-        self._line = None
+            self._free(self.sequences[key])
+            self._quarantined.add(key)
+        self._queue = None
+
+    # Planning
 
     def plan(self) -> list[Span]:
+        """The next step. It is empty if every sequence that could run is sitting out."""
         batch = self._batch()
-        prefill_budget = self._capacity.step_tokens - sum(sequence.is_decoding for sequence in batch)
-        spans: list[Span] = []
-        underway: set[bytes] = set()
+        decode_count = sum(sequence.is_decoding for sequence in batch)
+        step = _Step(prefill_budget=self._capacity.step_tokens - decode_count, scoring_budget=MAX_SCORED_POSITIONS)
         for sequence in batch:
-            decoding, has_begun = sequence.is_decoding, bool(sequence.blocks)
-            if not (decoding or prefill_budget):
+            is_decoding = sequence.is_decoding  # One before it may just have preempted it.
+            was_running = sequence.status is Status.RUNNING
+            if not (is_decoding or self._may_prefill(sequence, step)):
                 continue
-            if not has_begun and not self._adopt_prefix(sequence, underway):
-                continue
-            if not self._grow(sequence):
-                self._preemptions += has_begun
-                self._evict(sequence)  # None behind it holds a block, so it is the one to wait.
+            if not self._allocate(sequence):
                 break
-            start = sequence.computed
-            end = min(len(sequence.tokens), start + (1 if decoding else prefill_budget))
-            if has_begun and end < len(sequence.tokens):
-                end -= prefill_budget // 2  # A long prompt leaves room for those behind it.
-            if not decoding:
-                prefill_budget -= end - start
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = start
-            underway.update(self._shared_names(sequence, start, end))
-            spans.append(sequence.span(start, end))
-        for index, span in enumerate(spans):  # What they didn't need goes back.
-            if extra := min(prefill_budget, len(span.tokens) - span.end):
-                spans[index] = replace(span, end=span.end + extra)
-                prefill_budget -= extra
-        return self._with_guesses(spans) if self._speculates else spans
+            if is_decoding:
+                self._schedule(sequence, len(sequence.tokens), step)
+            else:
+                self._schedule_prefill(sequence, was_running, step)
+        self._spend_leftover(step)
+        return self._add_drafts(step.spans) if self._speculates else step.spans
 
     def plan_ahead(self, running: list[Span]) -> list[Span]:
         """The step after one that isn't committed yet, if all it takes is one more token for each. Else nothing.
 
-        So admission, preemption and guessing happen in `plan` alone, while no step runs.
+        So admission, preemption and drafts happen in `plan` alone, while no step runs.
         """
         drawing = {span.key for span in running if span.samples and not span.guessed}
         batch = self._batch()
         if any(sequence.key not in drawing or sequence.needs_last_token for sequence in batch):
             return []
-        batch = [sequence for sequence in batch if sequence.room > 1]
-        if self._allot_guesses(batch, len(batch)) or not all(self._reserve(sequence, 1) for sequence in batch):
+        batch = [sequence for sequence in batch if sequence.output.room > 1]
+        if self._speculates and self._allot_drafts(batch, len(batch)):
+            return []
+        if not all(self._reserve(sequence, 1) for sequence in batch):
             return []
         return [sequence.span_ahead() for sequence in batch]
 
-    def commit(self, spans: list[Span], sampled: list[Sampled]) -> dict[int, Chunk | ApiError]:
-        news: dict[int, Chunk | ApiError] = {}
-        rows = iter(sampled)
-        for span in spans:
-            drawn = [next(rows) for _ in range(span.logit_count)]
-            if not (sequence := self.sequences.get(span.key)):
-                continue  # It ended after this step was started.
-            sequence.computed = span.end - span.guessed
-            try:
-                chunk = sequence.accept(span, drawn) if drawn else None
-            except Exception as error:
-                if not isinstance(error, ApiError):
-                    log_failure("A sequence failed", error)
-                news[span.key] = error if isinstance(error, ApiError) else server_error("The model failed.")
-                self.remove(span.key)
-                continue
-            self._publish(sequence, span.start)
-            if chunk:
-                news[span.key] = chunk
-                if span.key in self._suspects:
-                    self._suspects.remove(span.key)
-                    self._line = None
-                if chunk.finish:
-                    self.remove(span.key)
-        return news
-
     def _batch(self) -> list[Sequence]:
-        return self._lined_up()[: 1 if self._suspects else self._max_sequences]
+        """The sequences that may be in the next step, in the order of the queue."""
+        batch = self._sorted_queue()[: 1 if self._quarantined else self._max_sequences]
+        if self._sitting_out:
+            return [sequence for sequence in batch if sequence.key not in self._sitting_out]
+        return batch
 
-    def _lined_up(self) -> list[Sequence]:
-        if self._line is None:
-            turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-            place = {key: next(turns[one.job.tenant]) for key, one in self.sequences.items()}
-            self._line = sorted(
-                self.sequences.values(), key=lambda one: (one.key not in self._suspects, place[one.key])
-            )
-        return self._line
+    def _sorted_queue(self) -> list[Sequence]:
+        if self._queue is None:
+            seen: Counter[str] = Counter()
+            priority = {}
+            for key, sequence in self.sequences.items():
+                seen[sequence.job.tenant] += 1
+                priority[key] = (key not in self._quarantined, seen[sequence.job.tenant])
+            self._queue = sorted(self.sequences.values(), key=lambda sequence: priority[sequence.key])
+        return self._queue
 
-    def _with_guesses(self, spans: list[Span]) -> list[Span]:
-        """Guesses get only the rows and the blocks that nothing else wants."""
-        decoding = [sequence for span in spans if (sequence := self.sequences[span.key]).is_decoding]
-        counts = self._allot_guesses(decoding, sum(span.end - span.start for span in spans))
-        guessing = {
-            sequence.key: sequence.guessing_span(count)
+    def _may_prefill(self, sequence: Sequence, step: _Step) -> bool:
+        """Whether the step has room for some of its prompt. If so, one that is not running takes its cached prefix."""
+        if not step.prefill_budget or (sequence.output.unscored and not step.scoring_budget):
+            return False
+        if sequence.status is Status.RUNNING:
+            return True
+        return self.cache.adopt_prefix(sequence.placement, sequence.first_logit_position, step.underway)
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Makes room for all of its tokens, so that no prompt is begun that can't be finished."""
+        if not self._reserve(sequence, 0):
+            for victim in reversed(self._sorted_queue()):
+                self._preempt(victim)
+                if victim is sequence:  # None behind it holds anything, so it is the one to wait.
+                    return False
+                if self._reserve(sequence, 0):
+                    break
+        sequence.status = Status.RUNNING
+        return True
+
+    def _schedule_prefill(self, sequence: Sequence, was_running: bool, step: _Step) -> None:
+        start = sequence.placement.computed
+        end = min(len(sequence.tokens), start + step.prefill_budget)
+        if was_running and end < len(sequence.tokens):
+            end -= step.prefill_budget // 2  # A long prompt leaves room for those behind it.
+        if sequence.output.unscored > step.scoring_budget:
+            end = min(end, sequence.first_logit_position + step.scoring_budget)
+        if sequence.output.cached_tokens is None:  # After a preemption it would find its own work.
+            sequence.output.cached_tokens = start
+        self._schedule(sequence, end, step)
+        step.prefill_budget -= end - start
+        step.scoring_budget -= step.spans[-1].scored
+
+    def _schedule(self, sequence: Sequence, end: int, step: _Step) -> None:
+        span = sequence.span(end)
+        step.spans.append(span)
+        step.underway.update(self.cache.shared_hashes(sequence.placement, span.start, end))
+
+    def _spend_leftover(self, step: _Step) -> None:
+        """Long prompts get back the room that they left, if nothing else took it."""
+        for index, span in enumerate(step.spans):
+            extra = min(step.prefill_budget, len(span.tokens) - span.end)
+            if extra and not self.sequences[span.key].output.unscored:
+                step.spans[index] = self.sequences[span.key].span(span.end + extra)
+                step.prefill_budget -= extra
+
+    def _add_drafts(self, spans: list[Span]) -> list[Span]:
+        """Draft tokens get only the rows and the blocks that nothing else wants."""
+        scheduled = [self.sequences[span.key] for span in spans]
+        decoding = [sequence for sequence in scheduled if sequence.is_decoding]
+        counts = self._allot_drafts(decoding, sum(span.end - span.start for span in spans))
+        if not counts:
+            return spans
+        drafts = {
+            sequence.key: sequence.proposer.propose(counts[sequence.key])
             for sequence in decoding
-            if (count := counts.get(sequence.key)) and self._reserve(sequence, count)
+            if sequence.proposer and counts[sequence.key] and self._reserve(sequence, counts[sequence.key])
         }
-        return [guessing.get(span.key, span) for span in spans]
+        masks = self._draft_masks(drafts)
+        return [
+            sequence.draft_span(drafts[span.key], masks[span.key]) if span.key in masks else span
+            for sequence, span in zip(scheduled, spans, strict=True)
+        ]
 
-    def _allot_guesses(self, decoding: list[Sequence], rows: int) -> Counter[int]:
-        chances = {one.key: itertools.islice(one.guesser.chances(), one.room - 1) for one in decoding if one.guesser}
-        capacity, most_rows = self._capacity, self._capacity.step_tokens
+    def _allot_drafts(self, decoding: list[Sequence], rows: int) -> Counter[int]:
+        chances = {}
+        for sequence in decoding:
+            grammar = sequence.output.grammar
+            if sequence.proposer and not (grammar and grammar.was_just_slow):
+                chances[sequence.key] = itertools.islice(sequence.proposer.chances(), sequence.output.room - 1)
+        capacity = self._capacity
         if not capacity.overlaps_steps:
-            return allot(chances, rows, most_rows, capacity.free_rows)
+            return allot_drafts(chances, rows, capacity.step_tokens, capacity.free_rows)
         graphed_rows = max(self._max_sequences, capacity.free_rows)  # A larger decode would run eagerly.
-        return allot(chances, rows, min(most_rows, graphed_rows), capacity.free_rows, AHEAD_GAIN)
+        return allot_drafts(chances, rows, min(capacity.step_tokens, graphed_rows), capacity.free_rows, OVERLAP_GAIN)
 
-    def _publish(self, sequence: Sequence, start: int) -> None:
-        first = start // self._capacity.block_size
-        for index, name in enumerate(self._shared_names(sequence, start, sequence.computed), first):
-            self.pool.publish(sequence.blocks[index], name)
+    def _draft_masks(self, drafts: dict[int, list[int]]) -> dict[int, list[bytes | None]]:
+        """The masks of each draft, but for those that a grammar doesn't give in time."""
+        masks: dict[int, list[bytes | None]] = {}
+        futures = {}
+        for key, draft in drafts.items():
+            output = self.sequences[key].output
+            if output.constraint is None:
+                masks[key] = [None] * len(draft)
+            elif output.grammar is None:
+                masks[key] = output.constraint.draft_masks(draft)
+            else:  # The step's draws will queue in this lane too, so one that is late never runs beside them.
+                work = partial(output.constraint.draft_masks, draft)
+                futures[key] = self._grammars.submit(output.job.tenant, Lane.QUICK, work)
+        self._grammars.wait_briefly(futures.values())
+        for key, future in futures.items():
+            if future.done() and not future.exception():
+                masks[key] = future.result()
+            future.cancel()
+        return masks
 
-    def _shared_names(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
-        return sequence.block_names(start, end) if self._capacity.shares_blocks else []
+    # Committing
 
-    def _adopt_prefix(self, sequence: Sequence, underway: set[bytes]) -> bool:
-        """False where this very step computes more of the prefix: waiting one step is cheaper than repeating it."""
-        names = self._shared_names(sequence, 0, len(sequence.tokens) - 1)  # The last position yields the logits.
-        found = self.pool.find(names)
-        if len(found) < len(names) and names[len(found)] in underway:
-            return False
-        self.pool.hold(found)
-        sequence.blocks, sequence.computed = found, len(found) * self._capacity.block_size
-        return True
+    def commit(self, spans: list[Span], sampled: list[Sampled]) -> Outputs:
+        """Takes a step's results. Returns what its sequences wrote, and what those wrote whose masks have come."""
+        outputs: Outputs = {}
+        quick = []
+        row = 0
+        for span in spans:
+            rows = sampled[row : row + span.logit_count]
+            row += len(rows)
+            sequence = self.sequences.get(span.key)
+            if sequence is None:
+                continue  # It ended after this step was started.
+            drawn = self._record(sequence, span, rows)
+            if not drawn:
+                continue
+            accept = partial(sequence.accept, span, drawn)
+            grammar = sequence.output.grammar
+            if grammar is None:
+                outputs[span.key] = self._settle(sequence, accept)
+                continue
+            lane = Lane.of(grammar)
+            self._sitting_out[span.key] = self._grammars.submit(span.job.tenant, lane, accept)
+            if lane is Lane.QUICK:
+                quick.append(self._sitting_out[span.key])
+        if self._sitting_out:
+            self._grammars.wait_briefly(quick)
+            outputs |= self._collect_masks()
+        return outputs
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Give it blocks for all its tokens, so that no prompt is begun that can't be finished."""
-        last_first = reversed(self._lined_up())
-        while self._lacks_state(sequence) or not self._reserve(sequence, 0):
-            if (last := next(last_first)) is sequence:
-                return False
-            self._preemptions += bool(last.blocks)
-            self._evict(last)
-        return True
+    def wait_for_masks(self) -> Outputs:
+        """Stands in for a step when there is none to run. It returns soon, so that a new job needn't wait."""
+        wait(self._sitting_out.values(), self._grammars.wait_s, FIRST_COMPLETED)
+        return self._collect_masks()
 
-    def _lacks_state(self, sequence: Sequence) -> bool:
-        """States go with blocks, so a sequence that was passed in the line may still hold one."""
-        if sequence.blocks or self._state_count is None:
-            return False
-        return sum(bool(one.blocks) for one in self.sequences.values()) >= self._state_count
+    def _record(self, sequence: Sequence, span: Span, rows: list[Sampled]) -> list[Sampled]:
+        """Notes what the step computed, and returns its draws."""
+        self.cache.advance(sequence.placement, span.end - span.guessed)
+        if span.scored:
+            sequence.output.add_prompt_logprobs([row.logprobs for row in rows[: span.scored] if row.logprobs])
+            rows = rows[span.scored :]
+        if rows and span.key in self._quarantined:
+            self._quarantined.remove(span.key)
+            self._queue = None
+        return rows
+
+    def _collect_masks(self) -> Outputs:
+        ready = [key for key, future in self._sitting_out.items() if future.done()]
+        return {key: self._settle(self.sequences[key], self._sitting_out.pop(key).result) for key in ready}
+
+    def _settle(self, sequence: Sequence, accept: Callable[[], Chunk]) -> Chunk | ApiError:
+        """Acts on what `accept` made of a sequence's draws. A failure ends that sequence alone."""
+        try:
+            chunk = accept()
+        except Exception as error:
+            self.remove(sequence.key)
+            if isinstance(error, ApiError):
+                return error
+            log_failure("A sequence failed", error)
+            return server_error("The model failed.")
+        verified = len(sequence.tokens) - 1  # Draft tokens that were right are in the cache already.
+        if verified > sequence.placement.computed and sequence.status is Status.RUNNING:
+            self.cache.advance(sequence.placement, verified)
+        if chunk.finish:
+            self.remove(sequence.key)
+        return chunk
+
+    # The cache
 
     def _reserve(self, sequence: Sequence, extra_tokens: int) -> bool:
-        """Blocks for its tokens and some more, if enough are free."""
-        missing = -(-(len(sequence.tokens) + extra_tokens) // self._capacity.block_size) - len(sequence.blocks)
-        if missing > self.pool.free:
-            return False
-        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
-        return True
+        return self.cache.reserve(sequence.placement, len(sequence.tokens) + extra_tokens)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+    def _preempt(self, sequence: Sequence) -> None:
+        self._preemptions += sequence.status is Status.RUNNING
+        self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.cache.free(sequence.placement)
         self._runner.release(sequence.key)
-        sequence.blocks, sequence.computed = [], 0
+        if sequence.status is Status.RUNNING:
+            sequence.status = Status.PREEMPTED

@@ -1,153 +1,144 @@
-"""A job while it runs: its tokens, its place in the cache, and when it ends."""
+"""A job inside the scheduler: its output, its status, and its place in the cache."""
 
 import os
 from collections import abc
 from dataclasses import replace
+from enum import Enum, auto
 from typing import overload
 
 from tokenizers import Tokenizer
 
-from raysponse.core.errors import context_exceeded
-from raysponse.core.job import Chunk, Job, Piece
-from raysponse.engine.blocks import chain, chain_root
+from raysponse.core.job import Chunk, Job
+from raysponse.engine.cache import Placement, tenant_hash
 from raysponse.engine.constraints import Constraint
-from raysponse.engine.detokenizer import Detokenizer
 from raysponse.engine.interface import Capacity, Placed, Sampled, Span
+from raysponse.engine.output import OutputState
 from raysponse.engine.speculation import NgramProposer
 
 
-class Continued(abc.Sequence[int]):
-    """`known` as it is now, and then `extra`. Nothing is copied, since `known` may be long."""
-
-    def __init__(self, known: list[int], extra: list[int]) -> None:
-        self._known, self._count, self._extra = known, len(known), extra
-
-    def __len__(self) -> int:
-        return self._count + len(self._extra)
-
-    @overload
-    def __getitem__(self, index: int) -> int: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[int]: ...
-    def __getitem__(self, index: int | slice) -> int | list[int]:
-        places, count = range(len(self))[index], self._count
-        if isinstance(places, int):
-            return self._known[places] if places < count else self._extra[places - count]
-        if places.step != 1:
-            return [self[place] for place in places]
-        start, stop = places.start, places.stop
-        return self._known[start : min(stop, count)] + self._extra[max(start - count, 0) : max(stop - count, 0)]
+class Status(Enum):
+    WAITING = auto()  # It has never been in a step.
+    RUNNING = auto()  # It holds blocks, and a recurrent state if the model has them.
+    PREEMPTED = auto()  # It lost them, and will be computed again.
+    FINISHED = auto()
 
 
 class Sequence:
+    """Joins a job's output to its placement, and turns the two into spans for the runner."""
+
     def __init__(
         self,
         key: int,
         job: Job,
         tokenizer: Tokenizer,
         capacity: Capacity,
-        guide: Constraint | None = None,
+        constraint: Constraint | None = None,
         media: tuple[Placed, ...] = (),
     ) -> None:
-        self.tokens = [*job.prompt, *job.resumed]
-        if len(self.tokens) >= capacity.context_tokens:
-            raise context_exceeded(len(self.tokens), capacity.context_tokens)
-        if guide and guide.is_finished:
-            job = replace(job, ignore_eos=False)  # The grammar admits an end token and nothing else.
-        self.key, self.job, self._guide = key, job, guide
-        self._media, self._runs_apart = media, not all(one.is_batched for one in media)
-        # One that runs apart leaves its blocks empty, so no other may find them.
-        self._root = os.urandom(32) if self._runs_apart else chain_root(job.tenant)
-        self.computed = 0  # Positions whose keys and values are in `blocks`.
-        self.blocks: list[int] = []
-        self.cached_tokens: int | None = None  # Set at the first admission: a later one finds its own work.
-        self.mu = job.mu
-        self.guesser: NgramProposer | None = None
-        self._block_size = capacity.block_size
-        self._names: list[bytes] = []
-        self._limit = min(len(job.prompt) + job.max_tokens, capacity.context_tokens)
-        self._output = Detokenizer(tokenizer, job.prompt, job.stop, job.resumed)
+        self.key = key
+        self.status = Status.WAITING
+        self.output = OutputState(job, tokenizer, capacity.context_tokens, constraint)
+        self.job = self.output.job
+        self.tokens = self.output.tokens
+        self.proposer: NgramProposer | None = None
+        self._media = media
+        self._is_unbatched = not all(placed.is_batched for placed in media)
+        # An unbatched sequence leaves its blocks empty, so no other may find them.
+        root_hash = os.urandom(32) if self._is_unbatched else tenant_hash(job.tenant)
+        self.placement = Placement(self.tokens, capacity.block_size, root_hash, media)
 
     @property
     def is_decoding(self) -> bool:
-        return bool(self.blocks) and self.computed == len(self.tokens) - 1
+        return self.status is Status.RUNNING and self.placement.computed == len(self.tokens) - 1
 
     @property
-    def mask(self) -> bytes | None:
-        return self._guide.mask if self._guide else None
-
-    @property
-    def room(self) -> int:
-        """How many more tokens it may write."""
-        return self._limit - len(self.tokens)
+    def first_logit_position(self) -> int:
+        """The first position whose logits are still needed. The cache can stand in only for those before it."""
+        return len(self.tokens) - 1 - self.output.unscored
 
     @property
     def needs_last_token(self) -> bool:
         """Whether its next draw can't be set up until the host has seen the token before."""
+        if self._is_unbatched or self.output.constraint:
+            return True
         sampling = self.job.sampling
-        penalties = sampling.repeat_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
-        return self._runs_apart or bool(
-            self._guide or sampling.mirostat_mode or sampling.dry_multiplier or any(penalties)
+        has_penalty = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        return bool(has_penalty or sampling.mirostat_mode or sampling.dry_multiplier)
+
+    def start_proposing(self) -> None:
+        # Each of Mirostat's draws needs the outcome of the one before.
+        if self.output.room > 1 and not (self.job.sampling.mirostat_mode or self._is_unbatched):
+            self.proposer = NgramProposer(self.tokens, self.output.max_length)
+
+    def span(self, end: int) -> Span:
+        """Its positions from the first that is not computed, up to `end`."""
+        output = self.output
+        scored = max(0, min(end, len(self.tokens) - 1) - self.first_logit_position) if output.unscored else 0
+        return Span(
+            self.key,
+            self.job,
+            self.tokens,
+            self.placement.computed,
+            end,
+            self.placement.block_table,
+            output.mask,
+            output.mu,
+            media=self._media,
+            scored=scored,
         )
 
-    def start_guessing(self) -> None:
-        # Each of Mirostat's draws needs the outcome of the one before.
-        if not (self.job.sampling.mirostat_mode or self._runs_apart):
-            self.guesser = NgramProposer(self.tokens, self._limit)
-
-    def span(self, start: int, end: int) -> Span:
-        return Span(self.key, self.job, self.tokens, start, end, self.blocks, self.mask, self.mu, media=self._media)
-
-    def guessing_span(self, count: int) -> Span:
-        """Its last token, and up to `count` guesses."""
-        guesses = self.guesser.guess(count) if self.guesser else []
-        masks = self._guide.foresee(guesses) if self._guide else [None] * len(guesses)
-        tokens = Continued(self.tokens, guesses[: len(masks)])
-        span = self.span(self.computed, len(tokens))
-        return replace(span, tokens=tokens, guessed=len(masks), guess_masks=masks)
+    def draft_span(self, draft: list[int], masks: list[bytes | None]) -> Span:
+        """Its last token, and those draft tokens that have a mask."""
+        tokens = ExtendedTokens(self.tokens, draft[: len(masks)])
+        return replace(self.span(len(tokens)), tokens=tokens, guessed=len(masks), draft_masks=masks)
 
     def span_ahead(self) -> Span:
         """A stand-in for the token that the running step draws."""
-        tokens = Continued(self.tokens, [0])
-        return Span(self.key, self.job, tokens, len(self.tokens), len(tokens), self.blocks)
-
-    def block_names(self, start: int, end: int) -> list[bytes]:
-        """The names of the blocks that become full between these two positions."""
-        size = self._block_size
-        for index in range(len(self._names), end // size):
-            parent = self._names[-1] if self._names else self._root
-            media = b"".join(
-                one.start.to_bytes(4) + one.medium.digest for one in self._media if one.start // size == index
-            )
-            self._names.append(chain(parent, self.tokens[index * size : (index + 1) * size], media))
-        return self._names[start // size : end // size]
+        tokens = ExtendedTokens(self.tokens, [0])
+        return Span(self.key, self.job, tokens, len(self.tokens), len(tokens), self.placement.block_table)
 
     def accept(self, span: Span, drawn: list[Sampled]) -> Chunk:
-        """Takes the first draw, and each later one that rests on the right token and the right mask."""
-        chunk = self.extend(drawn[0])
-        for sampled, mask in zip(drawn[1:], span.guess_masks, strict=True):
-            if chunk.finish or span.tokens[len(self.tokens) - 1] != self.tokens[-1] or mask != self.mask:
+        """Takes the first draw, and each later one that rests on the right token and the right mask.
+
+        It leaves the placement alone, so it can run on another thread while the scheduler preempts the sequence.
+        """
+        chunk = self._append(drawn[0])
+        for sampled, mask in zip(drawn[1:], span.draft_masks, strict=True):
+            was_draft_right = span.tokens[len(self.tokens) - 1] == self.tokens[-1]
+            if chunk.finish or not was_draft_right or mask != self.output.mask:
                 break
-            self.computed += 1
-            chunk.absorb(self.extend(sampled))
+            chunk.absorb(self._append(sampled))
         return chunk
 
-    def extend(self, sampled: Sampled) -> Chunk:
-        self.tokens.append(sampled.token)
-        if self.guesser:
-            self.guesser.advance()
-        self.mu = sampled.mu
-        chunk = Chunk(cached_tokens=self.cached_tokens or 0)
-        if sampled.token in self.job.end_tokens:
-            chunk.pieces, chunk.finish = [*self._output.flush(), Piece("", sampled.token)], "stop"
-            return chunk
-        chunk.pieces = self._output.add(sampled)
-        if self._guide:
-            self._guide.add(sampled.token)
-        if self._output.stopped or (self._guide and self._guide.is_finished):
-            chunk.pieces += self._output.flush()
-            chunk.finish = "stop"
-        elif len(self.tokens) >= self._limit:
-            chunk.pieces += self._output.flush()
-            chunk.finish = "length"
+    def _append(self, sampled: Sampled) -> Chunk:
+        chunk = self.output.append(sampled)
+        if self.proposer:
+            self.proposer.advance()
         return chunk
+
+
+class ExtendedTokens(abc.Sequence[int]):
+    """A view of `known` as it is now, followed by `extra`. Nothing is copied, since `known` may be long."""
+
+    def __init__(self, known: list[int], extra: list[int]) -> None:
+        self._known = known
+        self._known_count = len(known)
+        self._extra = extra
+
+    def __len__(self) -> int:
+        return self._known_count + len(self._extra)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        positions = range(len(self))[index]
+        count = self._known_count
+        if isinstance(positions, int):
+            return self._known[positions] if positions < count else self._extra[positions - count]
+        if positions.step != 1:
+            return [self[position] for position in positions]
+        known = self._known[positions.start : min(positions.stop, count)]
+        extra = self._extra[max(positions.start - count, 0) : max(positions.stop - count, 0)]
+        return known + extra

@@ -1,4 +1,4 @@
-"""How many guesses are worth their rows in one step."""
+"""Speculative decoding: draft tokens from a sequence's own text, and how many are worth their rows in a step."""
 
 import heapq
 from array import array
@@ -7,9 +7,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-SHORT, LONG = 2, 6  # The lengths of the endings that are looked up.
-MOST_GUESSES = 15
-_FACTOR, _WORD = 0x9E3779B1, 2**32 - 1
+SHORT_NGRAM = 2
+LONG_NGRAM = 6
+MAX_DRAFT_TOKENS = 15
+ROW_OVERHEAD = 0.15  # Even a free row is sampled and attends. In rows of arithmetic.
+OVERLAP_GAIN = 0.2  # What starting a step early is taken to be worth. A step with draft tokens forgoes it.
+
+_HASH_FACTOR = 0x9E3779B1
+_HASH_MASK = 2**32 - 1
 
 # The longer the ending that matched, the likelier its continuation. Each sequence learns its own odds from these.
 _FIRST_ODDS = (0.25, 0.4, 0.55, 0.75, 0.9, 0.96)
@@ -19,7 +24,10 @@ _LEARNING_RATES = (0.1, 0.1, 0.1, 0.1, 0.05, 0.03)
 
 
 class NgramProposer:
-    """Reads `tokens` as they grow. A token costs the same whatever the length of the text before it."""
+    """Proposes the tokens that followed the text's present ending when it last occurred.
+
+    It reads `tokens` as they grow. A token costs the same whatever the length of the text before it.
+    """
 
     def __init__(self, tokens: list[int], limit: int) -> None:
         self._tokens = tokens
@@ -27,78 +35,88 @@ class NgramProposer:
         self._shift = 32 - bits
         self._ends = array("i", bytes(4 << bits))  # By an n-gram's hash, where it last ended. Look-ups check it.
         self._odds = list(_FIRST_ODDS)
-        self._source = self._matched = 0  # The `_matched` tokens before `_source` equal the last ones.
+        # The `_matched` tokens before `_source` equal the last ones.
+        self._source = 0
+        self._matched = 0
         self._index_prompt()
         self._look_up()
 
     def advance(self) -> None:
-        """Call it after each new token. It learns whether or not a guess was checked, so trying costs nothing."""
+        """Call it after each new token. It learns whether or not a draft was verified, so trying costs nothing."""
         if self._matched:
-            is_right, grade = self._tokens[self._source] == self._tokens[-1], _GRADES[self._matched]
+            is_right = self._tokens[self._source] == self._tokens[-1]
+            grade = _GRADES[self._matched]
             self._odds[grade] += _LEARNING_RATES[grade] * (is_right - self._odds[grade])
             self._source += 1
             self._matched = min(self._matched + 1, _LONGEST) if is_right else 0
         self._look_up()
 
     def chances(self) -> Iterator[float]:
-        """For each further guess, how likely it is that it and all before it are right."""
+        """For each further draft token, how likely it is that it and all before it are right."""
         chance = 1.0
-        for ahead in range(MOST_GUESSES if self._matched else 0):
+        for ahead in range(MAX_DRAFT_TOKENS if self._matched else 0):
             chance *= self._odds[_GRADES[min(self._matched + ahead, _LONGEST)]]
             yield chance
 
-    def guess(self, count: int) -> list[int]:
+    def propose(self, count: int) -> list[int]:
         following = self._tokens[self._source : self._source + count]
         return (following * count)[:count]  # A match that runs into the end is a loop.
 
     def _index_prompt(self) -> None:
         """Every n-gram but those at the very end, hashed as in `_look_up`."""
-        tokens, ends = np.array(self._tokens[:-1], np.uint32), np.frombuffer(self._ends, np.int32)
+        tokens = np.array(self._tokens[:-1], np.uint32)
+        ends = np.frombuffer(self._ends, np.int32)
         hashes = np.zeros(len(tokens) + 1, np.uint32)
-        for length in range(1, min(LONG, len(tokens)) + 1):
-            hashes = (hashes[1:] + tokens[: len(hashes) - 1] + 1) * np.uint32(_FACTOR)
-            if length in (SHORT, LONG):
+        for length in range(1, min(LONG_NGRAM, len(tokens)) + 1):
+            hashes = (hashes[1:] + tokens[: len(hashes) - 1] + 1) * np.uint32(_HASH_FACTOR)
+            if length in (SHORT_NGRAM, LONG_NGRAM):
                 ends[hashes >> self._shift] = np.arange(length, len(tokens) + 1)
 
     def _look_up(self) -> None:
         """Notes the present ending, and turns to an earlier one like it if that matches further back."""
         hashed = 0
-        for length, token in enumerate(self._tokens[: -LONG - 1 : -1], 1):
-            hashed = (hashed + token + 1) * _FACTOR & _WORD
-            if length in (SHORT, LONG):
+        for length, token in enumerate(self._tokens[: -LONG_NGRAM - 1 : -1], 1):
+            hashed = (hashed + token + 1) * _HASH_FACTOR & _HASH_MASK
+            if length in (SHORT_NGRAM, LONG_NGRAM):
                 slot = hashed >> self._shift
-                source, self._ends[slot] = self._ends[slot], len(self._tokens)
+                source = self._ends[slot]
+                self._ends[slot] = len(self._tokens)
                 if self._matched < _LONGEST and 0 < source < len(self._tokens) and source != self._source:
                     self._consider(source)
 
     def _consider(self, source: int) -> None:
-        tokens, matched = self._tokens, 0
+        tokens = self._tokens
+        matched = 0
         while matched < min(source, _LONGEST) and tokens[source - 1 - matched] == tokens[-1 - matched]:
             matched += 1
-        if matched >= SHORT and matched > self._matched:
-            self._source, self._matched = source, matched
+        if matched >= SHORT_NGRAM and matched > self._matched:
+            self._source = source
+            self._matched = matched
 
 
-ROW_OVERHEAD = 0.15  # Even a free row is sampled and attends. In rows of arithmetic.
-AHEAD_GAIN = 0.2  # What starting a step early is taken to be worth. A step with guesses forgoes it.
-
-
-def allot(
-    chances: Mapping[int, Iterator[float]], rows: int, most_rows: int, free_rows: int, least_gain: float = 0
+def allot_drafts(
+    chances: Mapping[int, Iterator[float]], rows: int, max_rows: int, free_rows: int, least_gain: float = 0
 ) -> Counter[int]:
-    """For each key, a number of guesses. The likeliest go first, while they raise the step's tokens a second.
+    """For each key, a number of draft tokens. The likeliest go first, while they raise the tokens a second.
 
-    `rows` are in the step already, and each is worth a token. Guesses that add less than `least_gain` of that are none.
+    `rows` are in the step already, and each is worth a token. Drafts must add `least_gain` of that, or none run.
     """
     counts: Counter[int] = Counter()
-    offers = [(-chance, key) for key, own in chances.items() if (chance := next(own, 0))]
+    offers = []  # A heap, with the likeliest next draft token on top.
+    for key, own in chances.items():
+        chance = next(own, 0)
+        if chance:
+            offers.append((-chance, key))
     heapq.heapify(offers)
-    tokens, worthwhile = float(rows), rows * (1 + least_gain)
-    while offers and rows < most_rows:
-        chance, key = -offers[0][0], offers[0][1]
+    tokens = float(rows)
+    worthwhile = rows * (1 + least_gain)
+    while offers and rows < max_rows:
+        negated_chance, key = offers[0]
+        chance = -negated_chance
         if (tokens + chance) / _cost(rows + 1, free_rows) <= tokens / _cost(rows, free_rows):
             break
-        tokens, rows = tokens + chance, rows + 1
+        tokens += chance
+        rows += 1
         counts[key] += 1
         heapq.heapreplace(offers, (-next(chances[key], 0), key))
     return counts if tokens >= worthwhile else Counter()

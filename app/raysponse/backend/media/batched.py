@@ -8,38 +8,43 @@ import torch
 import transformers
 
 from raysponse.backend.media.encoder import ModelMedia
-from raysponse.backend.media.hooks import Tap
+from raysponse.backend.media.hooks import InputHook
 from raysponse.backend.media.processor import Inputs
-from raysponse.backend.model.forward import Forward
+from raysponse.backend.model.forward import Carried, Forward
 from raysponse.engine.interface import Capacity, Span
 
 
-class SplicedForward:
-    """The inner path reads -1 - n in place of a medium's token, n being its row in a table of this step.
+class BatchedMediaForward:
+    """A Forward that puts media's embeddings into the batch of another.
 
-    So a position makes a row a medium's, and a placeholder that is guessed or written is a token like any other.
+    The inner path reads -1 - n in place of a medium's token, n being its row in a table of this step. So a position
+    makes a row a medium's, and a placeholder that is drafted or written is a token like any other.
     """
 
     def __init__(self, inner: Forward, model: transformers.PreTrainedModel, media: ModelMedia) -> None:
-        self._inner, self._entrance, self.media = inner, Tap(model), media
+        self._inner = inner
+        self._model_hook = InputHook(model)
+        self.media = media
 
     @property
     def capacity(self) -> Capacity:
         return self._inner.capacity
 
-    def logits(self, spans: Sequence[Span], *carried: Any) -> torch.Tensor:
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
         if not any(span.media for span in spans):
-            return self._inner.logits(spans, *carried)
-        table = _Table(self.media)
-        marked = [replace(span, tokens=_Marked(span, table)) if span.media else span for span in spans]
-        with self._entrance.calling(table.unmark), self.media.decoder.calling(table.overwrite):
-            return self._inner.logits(marked, *carried)
+            return self._inner.logits(spans, carried)
+        table = _MediaRows(self.media)
+        marked = [replace(span, tokens=_MarkedTokens(span, table)) if span.media else span for span in spans]
+        with self._model_hook.calling(table.unmark), self.media.decoder.calling(table.overwrite):
+            return self._inner.logits(marked, carried)
 
     def release(self, key: int) -> None:
         self._inner.release(key)
 
 
-class _Table:
+class _MediaRows:
+    """One step's table of media embeddings."""
+
     def __init__(self, media: ModelMedia) -> None:
         self._media = media
         self._rows: list[torch.Tensor] = []
@@ -48,7 +53,9 @@ class _Table:
     def mark(self, span: Span, start: int, end: int) -> list[int]:
         tokens = list(span.tokens[start:end])
         for placed in span.media:
-            if (first := max(start, placed.start)) < (last := min(end, placed.end)):
+            first = max(start, placed.start)
+            last = min(end, placed.end)
+            if first < last:
                 if placed.encoded is None:  # Its blocks were cached when it came, and are gone.
                     self._media.encode(span.job.tenant, [placed])
                 mark = -1 - sum(map(len, self._rows))
@@ -63,20 +70,23 @@ class _Table:
 
     def overwrite(self, inputs: Inputs) -> None:
         if self._rows:
-            embeds, is_medium = inputs["inputs_embeds"], self._marks < 0
+            embeds = inputs["inputs_embeds"]
+            is_medium = self._marks < 0
             embeds[is_medium] = torch.cat(self._rows).to(embeds)[-1 - self._marks[is_medium]]
 
 
-class _Marked(Sequence[int]):
-    """Marks slices as they are read, since the safe path may read more than the span, or nothing."""
+class _MarkedTokens(Sequence[int]):
+    """A span's tokens, marked as slices are read, since the safe path may read more than the span, or nothing."""
 
-    def __init__(self, span: Span, table: _Table) -> None:
-        self._span, self._table = span, table
+    def __init__(self, span: Span, table: _MediaRows) -> None:
+        self._span = span
+        self._table = table
 
     def __len__(self) -> int:
         return len(self._span.tokens)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return self._table.mark(self._span, *index.indices(len(self))[:2])
+            start, end, _ = index.indices(len(self))
+            return self._table.mark(self._span, start, end)
         return self._span.tokens[index]

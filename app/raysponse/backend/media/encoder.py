@@ -12,33 +12,40 @@ import transformers
 from cachetools import LRUCache
 
 from raysponse.backend.media.features import ImageFeatures, tensor_bytes
-from raysponse.backend.media.hooks import Tap
+from raysponse.backend.media.hooks import InputHook
 from raysponse.backend.media.processor import Inputs, Processed, Processor, joined, on_device
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Kind, Medium
 from raysponse.core.logs import log_failure
 from raysponse.engine.interface import Placed
 
-TOKENS_KEPT, PROCESSED_BYTES, ENCODED_BYTES = 1 << 20, 256 << 20, 256 << 20
+TOKENS_KEPT = 1 << 20
+PROCESSED_BYTES = 256 << 20
+ENCODED_BYTES = 256 << 20
 
 
 class ModelMedia:
-    """Batched, an encoding is the medium's rows of the decoder's input. Otherwise it is the processor's output."""
+    """A transformers model's MediaStep.
+
+    Batched, an encoding is the medium's rows of the decoder's input. Otherwise it is the processor's output.
+    """
 
     def __init__(self, model: transformers.PreTrainedModel, processor: Processor) -> None:
-        self._model, self._processor = model, processor
-        self.decoder = Tap(model.get_decoder())
+        self._model = model
+        self._processor = processor
+        self.decoder = InputHook(model.get_decoder())
         self._features = ImageFeatures(model)
         self.kinds: list[Kind] = []
         self.is_batched = True
         self._threads = torch.get_num_threads()
-        self._tokens = _Recent(TOKENS_KEPT, len)
-        self._processed = _Recent(PROCESSED_BYTES, lambda parts: tensor_bytes([part.inputs for part in parts]))
-        self._encoded = _Recent(ENCODED_BYTES, tensor_bytes)
+        self._tokens = _LockedCache(TOKENS_KEPT, len)
+        self._processed = _LockedCache(PROCESSED_BYTES, lambda parts: tensor_bytes([part.inputs for part in parts]))
+        self._encoded = _LockedCache(ENCODED_BYTES, tensor_bytes)
 
     def recall(self, tenant: str, medium: Medium) -> tuple[list[int] | None, object]:
-        key = tenant, medium.digest
-        return self._tokens.get(key), self._encoded.get(key) if self.is_batched else None
+        key = (tenant, medium.digest)
+        encoded = self._encoded.get(key) if self.is_batched else None
+        return self._tokens.get(key), encoded
 
     def expand(self, tenant: str, medium: Medium) -> list[int]:
         if medium.kind not in self.kinds:
@@ -49,13 +56,16 @@ class ModelMedia:
 
     def encode(self, tenant: str, media: Sequence[Placed]) -> None:
         torch.set_num_threads(self._threads)  # OpenMP keeps this for each thread.
+        encode = self._embed if self.is_batched else self._parts
         for placed in media:
-            placed.encoded = (self._embed if self.is_batched else self._parts)(tenant, placed.medium)
-        if not self.is_batched and self._encoded.get(key := _key(tenant, media)) is None:
+            placed.encoded = encode(tenant, placed.medium)
+        key = _key(tenant, media)
+        if not self.is_batched and self._encoded.get(key) is None:
             parts = [part for placed in media for part in cast(list[Processed], placed.encoded)]
             with _blamed_on(media[0].medium):
-                if (features := self._image_features(parts)) is not None:
-                    self._encoded.put(key, features)
+                features = self._image_features(parts)
+            if features is not None:
+                self._encoded.put(key, features)
 
     def features_given(self, tenant: str, media: Sequence[Placed]) -> AbstractContextManager[None]:
         """Within it, the model's forward skips its image encoder if `encode` has kept that work."""
@@ -63,7 +73,7 @@ class ModelMedia:
 
     @torch.inference_mode()
     def decoder_inputs(self, part: Processed) -> Inputs:
-        """The model's own forward does the encoding, and is stopped where the text decoder would begin."""
+        """What the text decoder would be given. The model's own forward does the encoding, and is stopped there."""
         inputs = on_device({"input_ids": torch.tensor([part.tokens]), **part.inputs}, self._model)
         return self.decoder.intercept(lambda: self._model(**inputs, use_cache=False))
 
@@ -78,13 +88,16 @@ class ModelMedia:
         return self._features.compute(partial(self.decoder.intercept, forward))
 
     def _parts(self, tenant: str, medium: Medium) -> list[Processed]:
-        parts: list[Processed] | None = self._processed.get(key := (tenant, medium.digest))
+        key = (tenant, medium.digest)
+        parts: list[Processed] | None = self._processed.get(key)
         if parts is None:
-            self._processed.put(key, parts := self._processor.process(medium))
+            parts = self._processor.process(medium)
+            self._processed.put(key, parts)
         return parts
 
     def _embed(self, tenant: str, medium: Medium) -> torch.Tensor:
-        rows: torch.Tensor | None = self._encoded.get(key := (tenant, medium.digest))
+        key = (tenant, medium.digest)
+        rows: torch.Tensor | None = self._encoded.get(key)
         if rows is None:
             parts = self._parts(tenant, medium)
             with _blamed_on(medium):
@@ -95,7 +108,9 @@ class ModelMedia:
         return rows
 
 
-class _Recent:
+class _LockedCache:
+    """An LRU cache by tenant and digest, which any thread may use."""
+
     def __init__(self, limit: int, size: Callable[[Any], int]) -> None:
         self._cache: LRUCache[tuple[str, bytes], Any] = LRUCache(limit, size)
         self._lock = threading.Lock()

@@ -10,6 +10,8 @@ import transformers
 
 
 class ImageFeatures:
+    """Stands in for a model's `get_image_features`, for one thread at a time."""
+
     def __init__(self, model: transformers.PreTrainedModel) -> None:
         owner: Any = model.base_model
         self._local = threading.local()
@@ -32,7 +34,7 @@ class ImageFeatures:
 
     @contextmanager
     def given(self, features: object) -> Iterator[None]:
-        """With None, the model computes them."""
+        """Within it, the model gets these features. With None, it computes them."""
         with self._answering(None if features is None else lambda *_, **__: features):
             yield
 
@@ -57,4 +59,4 @@ def tensor_bytes(value: object) -> int:
 
 
 class _Computed(Exception):
-    pass
+    """Ends a forward pass that has come as far as the features."""

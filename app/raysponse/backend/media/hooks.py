@@ -10,7 +10,9 @@ import torch
 from raysponse.backend.media.processor import Inputs
 
 
-class Tap:
+class InputHook:
+    """Lets a thread see, change or stop its own calls to a module."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self._local = threading.local()
         module.register_forward_pre_hook(self._hook, with_kwargs=True)
@@ -18,7 +20,8 @@ class Tap:
     @contextmanager
     def calling(self, visit: Callable[[Inputs], None]) -> Iterator[None]:
         """`visit` sees the keyword arguments of this thread's calls to the module, and may change them."""
-        outer, self._local.visit = getattr(self._local, "visit", None), visit
+        outer = getattr(self._local, "visit", None)
+        self._local.visit = visit
         try:
             yield
         finally:
@@ -37,10 +40,11 @@ class Tap:
         return seen
 
     def _hook(self, module: torch.nn.Module, arguments: Any, inputs: Inputs) -> tuple[Any, Inputs]:
-        if visit := getattr(self._local, "visit", None):
+        visit = getattr(self._local, "visit", None)
+        if visit:
             visit(inputs)
         return arguments, inputs
 
 
 class _Reached(Exception):
-    pass
+    """Ends a call that has come as far as the module."""

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from raysponse.backend.media.batched import SplicedForward
+from raysponse.backend.media.batched import BatchedMediaForward
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Processed, Processor, joined, on_device
-from raysponse.backend.media.unbatched import ApartForward
+from raysponse.backend.media.unbatched import UnbatchedMediaForward
 from raysponse.backend.model.forward import Forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Kind, Medium
@@ -17,12 +17,15 @@ from raysponse.core.logs import logger
 from raysponse.engine.interface import Placed, Span
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
-_BEFORE, _AFTER, _DECODES = 2, 2, 2  # Tokens of text around the medium.
+# The trial's tokens of text around the medium, and its steps after the prompt.
+_BEFORE = 2
+_AFTER = 2
+_DECODES = 2
 
 
 @torch.inference_mode()
 def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions) -> Forward:
-    """A kind that fails is refused, and the log says why. Text is served in any case."""
+    """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why."""
     try:
         processor = Processor(folder, model.config, options.video_frames)
     except Exception as error:
@@ -33,13 +36,16 @@ def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path,
     for kind in processor.kinds:
         if kind != "video":
             try:
-                samples[kind] = (part := processor.sample(kind)), _plain_rows(media, part)
+                part = processor.sample(kind)
+                samples[kind] = (part, _plain_rows(media, part))
             except Exception as error:
                 logger.warning(f"This model is refused {kind} input: a trial failed with {error!r}.")
     media.is_batched = all(rows is not None for _, rows in samples.values())
-    forward = (SplicedForward if media.is_batched else ApartForward)(text, model, media)
+    forward_class = BatchedMediaForward if media.is_batched else UnbatchedMediaForward
+    forward: Forward = forward_class(text, model, media)
     for kind, (part, rows) in samples.items():
-        if reason := _disagreement(forward, model, part, rows if media.is_batched else [part]):
+        reason = _disagreement(forward, model, part, rows if media.is_batched else [part])
+        if reason:
             logger.warning(f"This model is refused {kind} input: {reason}.")
         else:
             media.kinds += [kind, "video"] if kind == "image" else [kind]
@@ -52,7 +58,8 @@ def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path,
 
 def _plain_rows(media: ModelMedia, part: Processed) -> torch.Tensor | None:
     """Its embeddings, if they are all that the decoder learns of it. Unlike logits, this can't hide in rounding."""
-    given, for_text = media.decoder_inputs(part), media.decoder_inputs(Processed([0] * len(part.tokens), {}))
+    given = media.decoder_inputs(part)
+    for_text = media.decoder_inputs(Processed([0] * len(part.tokens), {}))
     embeds = given.pop("inputs_embeds", None)
     is_plain = embeds is not None and all(_same(value, for_text.get(name)) for name, value in given.items())
     return embeds[0] if is_plain else None
@@ -69,13 +76,14 @@ def _same(one: object, other: object) -> bool:
 def _disagreement(
     forward: Forward, model: transformers.PreTrainedModel, part: Processed, encoded: object
 ) -> str | None:
-    """Uses the first blocks, so call it before the engine hands those out."""
+    """How a trial differs from the model's own logits, if it does. It writes to the first blocks."""
     vocabulary = range(model.config.get_text_config(decoder=True).vocab_size // 2)  # Placeholders come late.
     words = random.Random(0).choices([token for token in vocabulary if token not in part.tokens], k=6)
     tokens = [*words[:_BEFORE], *part.tokens, *words[-_AFTER - _DECODES :]]
-    length, capacity = len(tokens) - _DECODES, forward.capacity
+    length = len(tokens) - _DECODES
     placed = Placed(Medium("image", b"", _BEFORE), _BEFORE, _BEFORE + len(part.tokens), True, encoded)
-    job, blocks = Job(tokens[:length], _DECODES), range(min(len(tokens), capacity.block_count))
+    job = Job(tokens[:length], _DECODES)
+    blocks = range(min(len(tokens), forward.capacity.block_count))
     ends = [(placed.start + placed.end) // 2, *range(length, len(tokens) + 1)]
     try:
         inputs = on_device({"input_ids": torch.tensor([tokens]), **joined([(_BEFORE, part)], len(tokens))}, model)

@@ -28,25 +28,28 @@ class Processed:
 
 
 class Processor:
+    """Turns a medium's file into tokens and tensors."""
+
     def __init__(self, folder: Path, config: transformers.PreTrainedConfig, video_frames: int) -> None:
-        self._own, self._video_frames = _load(folder, config), video_frames
+        self._own = _load(folder, config)
+        self._video_frames = video_frames
         self._lock = threading.Lock()  # Its tokenizer takes one caller at a time.
-        self._ear: Any = getattr(self._own, "audio_processor", None) or getattr(self._own, "feature_extractor", None)
-        eye = getattr(self._own, "image_processor", None)
+        self._audio: Any = getattr(self._own, "audio_processor", None) or getattr(self._own, "feature_extractor", None)
+        image_processor = getattr(self._own, "image_processor", None)
         self.kinds: list[Kind] = []
-        if eye:
+        if image_processor:
             self.kinds += ["image", "video"]
-        if self._ear:
+        if self._audio:
             self.kinds.append("audio")
         # Tiles would make a video longer than the context.
-        self._frame_options = {"do_image_splitting": False} if hasattr(eye, "do_image_splitting") else {}
+        self._frame_options = {"do_image_splitting": False} if hasattr(image_processor, "do_image_splitting") else {}
         # Where the chat template brackets each image, it has written one pair for the whole video.
         brackets = [getattr(config, f"vision_{side}_token_id", None) for side in ("end", "start")]
         self._between_frames = Processed([token for token in brackets if token is not None], {})
 
     @property
     def sampling_rate(self) -> int:
-        return int(self._ear.sampling_rate)
+        return int(self._audio.sampling_rate)
 
     def process(self, medium: Medium) -> list[Processed]:
         """One part, or for a video its frames and the tokens between them."""
@@ -54,7 +57,7 @@ class Processor:
             if medium.kind == "image":
                 return [self._run("images", decode.image(medium.data))]
             if medium.kind == "audio":
-                return [self._hear(decode.audio(medium.data, self.sampling_rate))]
+                return [self._process_audio(decode.audio(medium.data, self.sampling_rate))]
             clip = decode.video(medium.data, self._video_frames)
             frames = [self._run("images", frame, **self._frame_options) for frame in clip.frames]
         except ValueError as error:
@@ -66,14 +69,14 @@ class Processor:
         return [part for part in parts if part.tokens]
 
     def sample(self, kind: Kind) -> Processed:
-        """A small one, for the trial at load."""
+        """A small medium, for the trial at load."""
         if kind == "audio":
-            return self._hear(torch.arange(self.sampling_rate // 2).mul(0.2).sin().numpy())
+            return self._process_audio(torch.arange(self.sampling_rate // 2).mul(0.2).sin().numpy())
         return self._run("images", Image.radial_gradient("L").resize((64, 64)).convert("RGB"), **self._frame_options)
 
-    def _hear(self, samples: Any) -> Processed:
+    def _process_audio(self, samples: Any) -> Processed:
         part = self._run("audio", samples, sampling_rate=self.sampling_rate)
-        window = getattr(self._ear, "n_samples", len(samples))
+        window = getattr(self._audio, "n_samples", len(samples))
         if len(samples) > window:  # Some processors cut a sound to one window, and say nothing.
             doubled = self._run("audio", samples[:window].repeat(2), sampling_rate=self.sampling_rate)
             if doubled.tokens == self._run("audio", samples[:window], sampling_rate=self.sampling_rate).tokens:
@@ -82,18 +85,12 @@ class Processor:
 
     def _run(self, argument: str, content: Any, **options: Any) -> Processed:
         placeholder = str(self._own.audio_token if argument == "audio" else self._own.image_token)
+        options[argument] = [content]
         with self._lock:
-            inputs = dict(
-                self._own(
-                    text=[placeholder],
-                    add_special_tokens=False,
-                    return_tensors="pt",
-                    **{argument: [content]},
-                    **options,
-                )
-            )
+            inputs = dict(self._own(text=[placeholder], add_special_tokens=False, return_tensors="pt", **options))
         inputs.pop("attention_mask", None)
-        if not (tokens := inputs.pop("input_ids")[0].tolist()):
+        tokens = inputs.pop("input_ids")[0].tolist()
+        if not tokens:
             raise ValueError("it is too short.")
         return Processed(tokens, inputs)
 
@@ -117,7 +114,7 @@ def joined(parts: Sequence[tuple[int, Processed]], length: int) -> Inputs:
 
 
 def _load(folder: Path, config: transformers.PreTrainedConfig) -> Any:
-    """Without its video processor, which needs torchvision: videos go in as frames."""
+    """The model's processor without its video processor, which needs torchvision: videos go in as frames."""
     stated = transformers.ProcessorMixin.get_processor_dict(folder)[0].get("processor_class")
     own: Any = (stated and processor_class_from_name(stated)) or transformers.PROCESSOR_MAPPING[type(config)]
     kept = [name for name in own.get_attributes() if name != "video_processor"]

@@ -10,23 +10,27 @@ import transformers
 
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Inputs, Processed, joined, on_device
-from raysponse.backend.model.forward import Forward
+from raysponse.backend.model.forward import Carried, Forward
 from raysponse.engine.interface import Capacity, Span
 
 
 @dataclass(slots=True)
 class _State:
+    """One sequence's own cache, and the logits after it."""
+
     cache: Any
     length: int
     position: int  # The next token's. With M-RoPE, an image takes fewer positions than tokens.
     logits: torch.Tensor
 
 
-class ApartForward:
-    """Sequences without media stay on the inner path."""
+class UnbatchedMediaForward:
+    """A Forward that runs each sequence with media by itself. Those without stay on the inner path."""
 
     def __init__(self, inner: Forward, model: transformers.PreTrainedModel, media: ModelMedia) -> None:
-        self._inner, self._model, self.media = inner, model, media
+        self._inner = inner
+        self._model = model
+        self.media = media
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         self._settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in arguments else {})
@@ -37,12 +41,17 @@ class ApartForward:
     def capacity(self) -> Capacity:
         return self._inner.capacity
 
-    def logits(self, spans: Sequence[Span], *carried: Any) -> torch.Tensor:
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
         text = [span for span in spans if not span.media]
         if len(text) == len(spans):
-            return self._inner.logits(spans, *carried)
+            return self._inner.logits(spans, carried)
         shared = iter(self._inner.logits(text).split([span.logit_count for span in text]) if text else ())
-        rows = [self._advance(span) if span.media else next(shared) for span in spans if span.samples or not span.media]
+        rows = []
+        for span in spans:
+            if not span.media:
+                rows.append(next(shared))
+            elif span.samples:
+                rows.append(self._advance(span))
         return torch.cat(rows) if rows else torch.empty(0, self._vocabulary_size, device=self._model.device)
 
     def release(self, key: int) -> None:
@@ -58,10 +67,11 @@ class ApartForward:
         return state.logits.to(torch.float32, copy=True)
 
     def _read_whole(self, span: Span) -> _State:
-        """With any output from before a preemption or a failover."""
+        """Reads the prompt in one pass, with any output from before a preemption or a failover."""
         if any(placed.encoded is None for placed in span.media):
             self.media.encode(span.job.tenant, span.media)
-        prompt, parts = list(span.tokens[: span.end]), []
+        prompt = list(span.tokens[: span.end])
+        parts = []
         for placed in span.media:
             start = placed.start
             for part in cast(list[Processed], placed.encoded):
@@ -71,7 +81,8 @@ class ApartForward:
         seen: Inputs = {}
         with self.media.decoder.calling(seen.update), self.media.features_given(span.job.tenant, span.media):
             state = self._run(inputs, None, len(prompt), len(prompt))
-        if (positions := seen.get("position_ids")) is not None:
+        positions = seen.get("position_ids")
+        if positions is not None:
             state.position = int(positions.flatten()[-1]) + 1
         return state
 

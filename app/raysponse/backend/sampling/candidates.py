@@ -40,7 +40,7 @@ def bounded(value: float) -> float:
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Without waiting, so a GPU's copy is valid only once its work so far is done."""
+    """A copy on the host that is not waited for. From a GPU it is valid only once the work so far is done."""
     return tensor.to("cpu", non_blocking=True)
 
 

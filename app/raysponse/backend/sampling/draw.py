@@ -9,6 +9,8 @@ from raysponse.backend.sampling.candidates import Candidates, beside
 from raysponse.backend.sampling.filters import greedy
 from raysponse.engine.interface import Span
 
+_MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))  # As signed integers.
+
 
 def draw(candidates: Candidates, spans: Sequence[Span]) -> torch.Tensor:
     """The Gumbel-max trick, with noise that belongs to the token and not to its rank.
@@ -24,7 +26,7 @@ def draw(candidates: Candidates, spans: Sequence[Span]) -> torch.Tensor:
 
 
 def chance(span: Span) -> float:
-    """From 0 up to 1, and independent of the draw."""
+    """A random number from 0 up to 1, independent of the draw."""
     return _key(span, b"chance") % 2**53 / 2**53
 
 
@@ -35,8 +37,8 @@ def _key(span: Span, purpose: bytes = b"") -> int:
 
 
 def _uniform(keys: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Strictly between 0 and 1, by integer arithmetic that every device does alike, with SplitMix64's constants."""
+    """Noise strictly between 0 and 1, from SplitMix64's integer arithmetic, which every device does alike."""
     bits = (tokens * (0x9E3779B97F4A7C15 - 2**64)).add_(keys)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64):
+    for shift, factor in _MIXING_ROUNDS:
         bits.bitwise_xor_(bits >> shift).mul_(factor)
     return bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)

@@ -21,17 +21,22 @@ def greedy(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
 
 
 def top_k(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
-    """All rows have the same k: cutting a larger selection could break ties differently from batch to batch."""
-    k, width = spans[0].job.sampling.top_k, candidates.logits.shape[1]
+    """Keeps the k best. All rows have one k: cutting a larger selection could break ties unlike another batch."""
+    k = spans[0].job.sampling.top_k
+    width = candidates.logits.shape[1]
     if k >= width:
         return candidates
     if candidates.logits.is_cpu and 2 * k * _GROUP <= width:
-        return candidates.select(torch.from_numpy(np.array([_best(row, k) for row in candidates.logits.numpy()])))
+        columns = np.array([_best(row, k) for row in candidates.logits.numpy()])
+        return candidates.select(torch.from_numpy(columns))
     return candidates.select(candidates.logits.topk(k).indices)
 
 
 def _best(logits: NDArray[np.float32], k: int) -> NDArray[np.intp]:
-    """The k-th best of the groups' maxima is a floor that few tokens pass. Maxima cost far less than a selection."""
+    """The columns of the k best.
+
+    The k-th best of the groups' maxima is a floor that few tokens pass. Maxima cost far less than a selection.
+    """
     maxima = logits[: len(logits) // _GROUP * _GROUP].reshape(_GROUP, -1).max(0)
     maxima.partition(-k)
     columns = (logits >= max(maxima[-k], _LEAST)).nonzero()[0]
@@ -47,7 +52,8 @@ def top_p(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
         # Sorting a vocabulary is slow here. Tokens under this share can't add up to 1 - p, so they are outside anyway.
         is_possible = shares >= (1 - mass) / (2 * shares.shape[1])
         columns = is_possible.any(0).nonzero().T.expand(len(spans), -1)
-        candidates, shares = candidates.select(columns), shares.gather(1, columns)
+        candidates = candidates.select(columns)
+        shares = shares.gather(1, columns)
     shares, order = shares.sort(descending=True, stable=True)
     is_outside = shares.cumsum(1) - shares >= mass
     is_outside[:, 0] = False
@@ -91,7 +97,7 @@ def temperature(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
 
 
 def dynamic_temperature(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
-    """Hotter where the model is less sure."""
+    """A temperature that is higher where the model is less sure."""
     settings = [span.job.sampling for span in spans]
     low = candidates.per_row([max(0, each.temperature - each.dynatemp_range) for each in settings])
     high = candidates.per_row([each.temperature + each.dynatemp_range for each in settings])

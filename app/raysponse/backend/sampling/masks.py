@@ -10,13 +10,14 @@ from raysponse.engine.interface import Span
 
 
 def add_bias(logits: torch.Tensor, spans: Sequence[Span]) -> None:
-    _add(logits, [(row, *entry) for row, span in enumerate(spans) for entry in _finite_bias(span)])
+    entries = [(row, token, bias) for row, span in enumerate(spans) for token, bias in _finite_bias(span)]
+    _add(logits, entries)
 
 
 def ban_end_tokens(logits: torch.Tensor, spans: Sequence[Span]) -> None:
-    """Where there is a mask, the ban is part of it."""
+    """Applies `ignore_eos` to the rows without a mask. In the others the ban is part of the mask."""
     rows = [row for row, span in enumerate(spans) if span.job.ignore_eos and span.mask is None]
-    _add(logits, [(row, token, -torch.inf) for row in rows for token in spans[row].job.end_tokens])
+    _add(logits, [(row, token, -torch.inf) for row in rows for token in _banned(spans[row])])
 
 
 def apply_masks(logits: torch.Tensor, spans: Sequence[Span]) -> None:
@@ -29,25 +30,38 @@ def apply_masks(logits: torch.Tensor, spans: Sequence[Span]) -> None:
 
 
 def _finite_bias(span: Span) -> list[tuple[int, float]]:
-    """So that a biased token can still be drawn where a mask allows no other."""
+    """Its bias, kept finite so that a biased token can still be drawn where a mask allows no other."""
     return [(token, bounded(bias)) for token, bias in span.job.sampling.logit_bias]
+
+
+def _banned(span: Span) -> frozenset[int]:
+    """The tokens that `ignore_eos` rules out. One that the client asked to stop at stays possible."""
+    return span.job.end_tokens - span.job.stop_tokens
 
 
 def _add(logits: torch.Tensor, entries: list[tuple[int, int, float]]) -> None:
     width = logits.shape[1]
-    if known := [(row * width + token, amount) for row, token, amount in entries if 0 <= token < width]:
+    known = [(row * width + token, amount) for row, token, amount in entries if 0 <= token < width]
+    if known:
         places, amounts = zip(*known, strict=True)
         logits.put_(beside(logits, places), beside(logits, amounts, logits.dtype), accumulate=True)
 
 
 def _allowed(span: Span, mask: bytes, width: int) -> bytes:
-    """Never nothing: the mask overrules `ignore_eos`, and one that allows no token ends the output."""
+    """A row's mask at the logits' width.
+
+    It is never empty: the mask overrules `ignore_eos`, and one that allows no token ends the output.
+    """
     everything = (1 << width) - 1
     allowed = int.from_bytes(mask, "little") & everything
-    ends = sum(1 << token for token in span.job.end_tokens if 0 <= token < width)
     if span.job.ignore_eos:
-        allowed = allowed & ~ends or allowed
-    return (allowed or ends or everything).to_bytes((width + 7) // 8, "little")
+        allowed = allowed & ~_bits(_banned(span), width) or allowed
+    allowed = allowed or _bits(span.job.end_tokens, width) or everything
+    return allowed.to_bytes((width + 7) // 8, "little")
+
+
+def _bits(tokens: frozenset[int], width: int) -> int:
+    return sum(1 << token for token in tokens if 0 <= token < width)
 
 
 @cache

@@ -13,7 +13,8 @@ _NATS_A_BIT = math.log(2)
 
 
 def _top_k_by_zipf(candidates: Candidates, spans: Sequence[Span]) -> Candidates:
-    logits, width = candidates.logits, candidates.logits.shape[1]
+    logits = candidates.logits
+    width = logits.shape[1]
     exponent = _zipf_exponent(logits.topk(min(_FITTED, width)).values.double())
     excess = exponent - 1
     scale = (excess / -torch.expm1(-excess * math.log(width))).where(excess != 0, 1 / math.log(width))
@@ -41,13 +42,14 @@ MODES: dict[int, Filter] = {1: _top_k_by_zipf, 2: _no_more_surprising_than_mu}
 
 
 def surprise(candidates: Candidates, drawn: torch.Tensor) -> torch.Tensor:
-    """Among the tokens that Mirostat left. It drops no column, so a token is its own column."""
+    """Each drawn token's surprise among those that Mirostat left. It drops no column, so a token is its own."""
     return candidates.logits.log_softmax(1).gather(1, drawn[:, None])[:, 0] / -_NATS_A_BIT
 
 
 def next_mu(span: Span, bits: float) -> float:
     sampling = span.job.sampling
-    return bounded(_mu(span) - bounded(sampling.mirostat_learning_rate) * (bits - bounded(sampling.mirostat_entropy)))
+    error = bits - bounded(sampling.mirostat_entropy)
+    return bounded(_mu(span) - bounded(sampling.mirostat_learning_rate) * error)
 
 
 def _mu(span: Span) -> float:

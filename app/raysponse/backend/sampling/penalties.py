@@ -37,14 +37,19 @@ def continuations(tokens: Sequence[int], allowed_length: int, breakers: Breakers
 def _matches(tokens: Sequence[int]) -> dict[int, int]:
     """The Z algorithm: for each shift, how far the shifted tokens agree with the unshifted ones, if at all."""
     lengths: dict[int, int] = {}
-    first, count, left, right = tokens[0], len(tokens), 0, 0
+    first = tokens[0]
+    count = len(tokens)
+    # The match that reaches furthest so far.
+    left = 0
+    right = 0
     for shift in [shift for shift, token in enumerate(tokens) if token == first][1:]:
         length = min(lengths[shift - left], right - shift) if shift < right else 0
         while shift + length < count and tokens[length] == tokens[shift + length]:
             length += 1
         lengths[shift] = length
         if shift + length > right:
-            left, right = shift, shift + length
+            left = shift
+            right = shift + length
     return lengths
 
 
@@ -82,9 +87,11 @@ def _count_costs(span: Span) -> dict[int, float]:
 
 
 def _repeat_costs(span: Span) -> dict[int, float]:
-    sampling, allowed = span.job.sampling, max(span.job.sampling.dry_allowed_length, 0)
+    sampling = span.job.sampling
+    allowed = max(sampling.dry_allowed_length, 0)
     lengths = continuations(_window(span, sampling.dry_penalty_last_n), allowed, sampling.dry_breakers)
-    growth, most = math.log(bounded(sampling.dry_base)), math.log(HUGE)
+    growth = math.log(bounded(sampling.dry_base))
+    most = math.log(HUGE)
     return {
         token: bounded(bounded(sampling.dry_multiplier) * math.exp(min(growth * (length - allowed), most)))
         for token, length in lengths.items()

@@ -9,14 +9,14 @@ import torch
 from raysponse.backend.sampling import filters, mirostat
 from raysponse.backend.sampling.candidates import Candidates, Filter, beside, to_host
 from raysponse.backend.sampling.draw import chance, draw
-from raysponse.backend.sampling.logprobs import Distributions
+from raysponse.backend.sampling.logprobs import TokenScores
 from raysponse.backend.sampling.masks import add_bias, apply_masks, ban_end_tokens
 from raysponse.backend.sampling.penalties import dry, penalties
 from raysponse.engine.interface import Sampled, Span
 
 
 def chain(span: Span) -> tuple[Filter, ...]:
-    """Only those that would change something, in the order that they apply."""
+    """A row's filters: only those that would change something, in the order that they apply."""
     sampling = span.job.sampling
     has_penalty = sampling.repeat_penalty != 1 or sampling.presence_penalty != 0 or sampling.frequency_penalty != 0
     has_xtc = sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5
@@ -44,7 +44,7 @@ def chain(span: Span) -> tuple[Filter, ...]:
 
 
 def sample(logits: torch.Tensor, spans: Sequence[Span]) -> list[Sampled]:
-    """A span for each row. Overwrites `logits`."""
+    """Draws a token from each row, under the span for that row. It overwrites `logits`."""
     return Draws(logits, spans).result()
 
 
@@ -52,21 +52,22 @@ class Draws:
     """Sampling that may still be running on a GPU. Only `result` waits, and for no work that was queued later."""
 
     def __init__(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
-        self._spans, self._distributions = spans, Distributions(logits, spans)
+        self._spans = spans
+        self._scores = TokenScores(logits, [span.job.top_logprobs for span in spans])
         self._tokens, self._surprises = _draw_all(logits, spans)
-        self._distributions.score(self._tokens)
+        self._scores.score(self._tokens)
         self._host_tokens = to_host(self._tokens)
         self._done = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
 
     def tokens_of(self, keys: Sequence[int]) -> torch.Tensor:
-        """Still on the device."""
+        """The tokens that these sequences drew, still on the device."""
         rows = {span.key: row for row, span in enumerate(self._spans)}
         return self._tokens[beside(self._tokens, [rows[key] for key in keys])]
 
     def result(self) -> list[Sampled]:
         if self._done:
             self._done.synchronize()
-        logprobs = self._distributions.logprobs()
+        logprobs = self._scores.logprobs()
         mus = {row: mirostat.next_mu(self._spans[row], float(bits)) for row, bits in self._surprises.items()}
         return [Sampled(token, logprobs.get(row), mus.get(row)) for row, token in enumerate(self._host_tokens.tolist())]
 
@@ -86,12 +87,14 @@ def _draw_all(logits: torch.Tensor, spans: Sequence[Span]) -> tuple[torch.Tensor
     surprises: dict[int, torch.Tensor] = {}
     vocabulary = _vocabulary(logits.shape[1], logits.device)
     for (steps, _), rows in groups.items():
-        members, index = [spans[row] for row in rows], beside(logits, rows)
+        members = [spans[row] for row in rows]
+        index = beside(logits, rows)
         own_logits = logits if len(groups) == 1 else logits[index]
         candidates = Candidates(own_logits, vocabulary.expand(len(rows), -1), is_whole=True)
         for narrow in steps:
             candidates = narrow(candidates, members)
-        tokens[index] = drawn = draw(candidates, members)
+        drawn = draw(candidates, members)
+        tokens[index] = drawn
         if steps and steps[-1] in mirostat.MODES.values():
             surprises.update(zip(rows, to_host(mirostat.surprise(candidates, drawn)), strict=True))
     return tokens, surprises

@@ -7,7 +7,8 @@ from typing import Any
 from raysponse.core.engine_options import EngineOptions
 
 GIB = 1 << 30
-CPU_CACHE_GIB, GPU_MEMORY_USE = 2, 0.9
+CPU_CACHE_GIB = 2
+GPU_MEMORY_USE = 0.9
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM can set aside.
 MAX_ADAPTERS_IN_A_BATCH = 8
 
@@ -51,7 +52,7 @@ def engine_arguments(
     tensor_parallel: int,
     further: dict[str, Any],
 ) -> dict[str, Any]:
-    """The device and the context in `options` have been settled."""
+    """The keyword arguments of AsyncEngineArgs. The device and the context in `options` have been settled."""
     arguments: dict[str, Any] = {
         "model": str(folder),
         "dtype": options.dtype,
@@ -60,13 +61,15 @@ def engine_arguments(
         "max_num_batched_tokens": options.step_tokens,
         "tensor_parallel_size": tensor_parallel,
     }
-    if cache_gib := options.cache_gib or (CPU_CACHE_GIB if options.device == "cpu" else None):
+    cache_gib = options.cache_gib or (CPU_CACHE_GIB if options.device == "cpu" else None)
+    if cache_gib:
         arguments["kv_cache_memory_bytes"] = int(cache_gib * GIB)
     if options.device == "cuda":
         arguments["gpu_memory_utilization"] = GPU_MEMORY_USE * options.gpu_share
         if tensor_parallel > 1:
             arguments["distributed_executor_backend"] = "ray"  # It finds the replica's placement group.
-    if adapters := len(adapter_ranks):
+    adapters = len(adapter_ranks)
+    if adapters:
         rank = max(adapter_ranks)
         arguments |= {
             "enable_lora": True,
@@ -77,5 +80,6 @@ def engine_arguments(
     arguments |= further | FIXED
     if adapters and options.device == "cpu":
         # In a mixed batch, vLLM's CPU kernels give the base model's rows the last slot's adapter. So it stays empty.
-        arguments["max_loras"] = arguments["max_cpu_loras"] = max(adapters + 1, arguments["max_loras"])
+        slots = max(adapters + 1, arguments["max_loras"])
+        arguments |= {"max_loras": slots, "max_cpu_loras": slots}
     return arguments

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import fields
 from pathlib import Path
@@ -15,24 +15,28 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from raysponse.backend.vllm.request import logprobs_of, parameters_of, prompt_of
+from raysponse.backend.vllm.request import VllmToken, logprobs_of, parameters_of, prompt_of
 from raysponse.core.errors import ReplicaLost, StartupError
-from raysponse.core.job import Job
+from raysponse.core.job import Job, Logprobs
 from raysponse.engine.interface import EngineStats, Sampled
 
 
-class Steps(StatLoggerBase):  # type: ignore[misc]
+class StepStats(StatLoggerBase):  # type: ignore[misc]
     """What vLLM said of its last step."""
 
     def __init__(self) -> None:
-        self.at, self.cache_use = -math.inf, 0.0
-        self.running = self.waiting = self.preemptions = 0
+        self.at = -math.inf
+        self.cache_use = 0.0
+        self.running = 0
+        self.waiting = 0
+        self.preemptions = 0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *others: Any, **more: Any) -> None:
         self.at = time.monotonic()
-        if stats := scheduler_stats:
-            self.running, self.cache_use = stats.num_running_reqs, stats.kv_cache_usage
-            self.waiting = stats.num_waiting_reqs + stats.num_skipped_waiting_reqs
+        if scheduler_stats:
+            self.running = scheduler_stats.num_running_reqs
+            self.waiting = scheduler_stats.num_waiting_reqs + scheduler_stats.num_skipped_waiting_reqs
+            self.cache_use = scheduler_stats.kv_cache_usage
         if iteration_stats:
             self.preemptions += iteration_stats.num_preempted_reqs
 
@@ -41,24 +45,28 @@ class Steps(StatLoggerBase):  # type: ignore[misc]
 
 
 class Client:
-    """Making one takes until the model is loaded."""
+    """A running vLLM, in our own terms. Making one takes until the model is loaded."""
 
     def __init__(self, arguments: dict[str, Any], adapters: Mapping[str, Path], device: str) -> None:
-        if unknown := arguments.keys() - {field.name for field in fields(AsyncEngineArgs)}:
+        unknown = arguments.keys() - {field.name for field in fields(AsyncEngineArgs)}
+        if unknown:
             raise StartupError(f"vllm_args.{min(unknown)}: vLLM has no such engine argument.")
-        if (built_for := current_platform.device_type) != device:
+        built_for = current_platform.device_type
+        if built_for != device:
             raise StartupError(f"The model's device is {device}, and vLLM here runs on {built_for or 'none'}.")
-        self._steps = steps = Steps()
+        steps = StepStats()
+        self._steps = steps
         try:
             self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), stat_loggers=[lambda *_: steps])
         except Exception as error:
             raise StartupError(f"vLLM did not start: {' '.join(str(error).split())}") from error
         self._loras = {name: LoRARequest(name, id, str(adapters[name])) for id, name in enumerate(adapters, 1)}
         self.context_tokens: int = self._llm.model_config.max_model_len
+        self.vocabulary_size: int = self._llm.model_config.get_vocab_size()
         self._step_tokens: int = self._llm.vllm_config.scheduler_config.max_num_batched_tokens
 
     async def load_adapters(self) -> None:
-        """Now, since one that failed to load for a request would stop the engine."""
+        """Loads them all now, since one that failed to load for a request would stop the engine."""
         for name, lora in self._loras.items():
             try:
                 await self._llm.add_lora(lora)
@@ -85,21 +93,33 @@ class Client:
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def tokens(self, key: int, job: Job, room: int) -> AsyncGenerator[tuple[Sampled, int], None]:
-        """Each with the count of cached tokens. Closing this aborts the request."""
+    async def tokens(self, key: int, job: Job, room: int) -> AsyncGenerator[VllmToken, None]:
+        """Up to `room` tokens of a job's output. Closing this aborts the request."""
         parameters = SamplingParams(**parameters_of(job, room), output_kind=RequestOutputKind.DELTA)
         lora = self._loras[job.adapter] if job.adapter else None
         try:
             async with aclosing(self._llm.generate(prompt_of(job), parameters, str(key), lora_request=lora)) as outputs:
                 async for output in outputs:
-                    (own,) = output.outputs
-                    for index, token in enumerate(own.token_ids):
-                        logprobs = None
-                        if job.top_logprobs is not None:
-                            scores = {one: score.logprob for one, score in own.logprobs[index].items()}
-                            logprobs = logprobs_of(token, scores, job.top_logprobs)
-                        yield Sampled(token, logprobs), output.num_cached_tokens or 0
+                    for token in _tokens_in(output, job):
+                        yield token
         except Exception:
             if self.is_alive:
                 raise
             raise ReplicaLost("vLLM has stopped.") from None
+
+
+def _tokens_in(output: Any, job: Job) -> Iterator[VllmToken]:
+    """The new tokens in one of vLLM's RequestOutputs."""
+    prompt_logprobs = []
+    if output.prompt_logprobs:  # The first token has none.
+        for token, scores in zip(job.prompt[1:], output.prompt_logprobs[1:], strict=True):
+            prompt_logprobs.append(_logprobs(token, scores, job))
+    completion = output.outputs[0]
+    for index, token in enumerate(completion.token_ids):
+        logprobs = None if job.top_logprobs is None else _logprobs(token, completion.logprobs[index], job)
+        yield VllmToken(Sampled(token, logprobs), output.num_cached_tokens or 0, prompt_logprobs)
+        prompt_logprobs = []
+
+
+def _logprobs(token: int, scores: Mapping[int, Any], job: Job) -> Logprobs:
+    return logprobs_of(token, {one: score.logprob for one, score in scores.items()}, job.top_logprobs or 0)

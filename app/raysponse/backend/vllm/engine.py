@@ -4,38 +4,43 @@ import asyncio
 import itertools
 import time
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
-from raysponse.backend.vllm.request import check
+from raysponse.backend.vllm.request import VllmToken, check_supported, last_token_forced
 from raysponse.core.errors import ApiError, ReplicaLost, server_error
 from raysponse.core.job import Accepted, Chunk, Job
 from raysponse.core.logs import log_failure
-from raysponse.engine.constraints import ConstraintFactory
-from raysponse.engine.engine import LINGER_PER_STREAM_S, MAX_LINGER_S, MIN_LINGER_S
-from raysponse.engine.interface import Capacity, EngineStats
+from raysponse.engine.constraints import ConstraintFactory, GrammarPool, Lane, MaskDeadline
+from raysponse.engine.interface import EngineStats
 from raysponse.engine.mailbox import Mailbox
-from raysponse.engine.sequence import Sequence
+from raysponse.engine.output import OutputState, check_job
 
 if TYPE_CHECKING:
     from raysponse.backend.vllm.client import Client
 
+# No sequence can sit out one of vLLM's steps, so its batch waits for every mask. A slow grammar has to fail sooner.
+MASK_DEADLINE = MaskDeadline(longest_s=0.5, sustained_s=0.02)
+
 
 class VllmEngine:
-    """A worker can't say that a grammar has ended or failed, so each job's guide runs here a second time."""
+    """Generates on vLLM, and reads the tokens as the native engine does.
+
+    A worker can't say that a grammar has ended or failed, so each job's constraint runs here a second time.
+    """
 
     def __init__(self, client: "Client", tokenizer: Tokenizer) -> None:
-        self._client, self._tokenizer = client, tokenizer
-        self.context_tokens = client.context_tokens
-        self._capacity = Capacity(1, 0, 0, client.context_tokens)  # The blocks and the steps are vLLM's.
-        self._guides = ConstraintFactory(tokenizer)
-        self._compiler = ThreadPoolExecutor(1, "grammars")
+        self._client = client
+        self._tokenizer = tokenizer
+        self._constraints = ConstraintFactory(tokenizer, MASK_DEADLINE)
+        self._grammars = GrammarPool()
         self._keys = itertools.count()
         self._relays: set[asyncio.Task[None]] = set()
         self._busy_since = 0.0
+        self.context_tokens = client.context_tokens
 
     @property
     def load(self) -> EngineStats:
@@ -47,36 +52,38 @@ class VllmEngine:
 
     def close(self) -> None:
         self._client.close()
-        self._compiler.shutdown(cancel_futures=True)
+        self._grammars.close()
 
     async def generate(self, job: Job) -> AsyncGenerator[Accepted | Chunk, None]:
-        check(job)
-        if job.constraints.grammar or job.resumed:
-            guide = await asyncio.get_running_loop().run_in_executor(self._compiler, self._guides.start, job)
-        else:
-            guide = self._guides.start(job)
-        sequence, mailbox = Sequence(next(self._keys), job, self._tokenizer, self._capacity, guide), Mailbox()
+        """Accepted, and then chunks up to one with a finish. Closing it ends the work."""
+        check_supported(job)
+        check_job(job, self._client.vocabulary_size)
+        constraint = await self._constraints.start_in(self._grammars, job)
+        output = OutputState(job, self._tokenizer, self.context_tokens, constraint)
+        mailbox = Mailbox()
         if not self._relays:
             self._busy_since = time.monotonic()
-        self._relays.add(relay := asyncio.create_task(self._relay(sequence, mailbox)))
+        relay = asyncio.create_task(self._relay(output, mailbox))
+        self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)
         try:
-            chunk = Chunk()
             yield Accepted(len(job.prompt))
-            has_spoken = False  # The first words leave at once.
-            while not chunk.finish:
-                yield (chunk := await mailbox.take(self._linger_s() if has_spoken else 0))
-                has_spoken = has_spoken or any(piece.text.strip() for piece in chunk.pieces)
+            async with aclosing(mailbox.stream(self._relays)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
         finally:
-            if not chunk.finish:  # Else it ends by itself, and may be in the middle of telling vLLM so.
+            if not mailbox.has_ended:  # Else it ends by itself, and may be in the middle of telling vLLM so.
                 relay.cancel()
 
-    async def _relay(self, sequence: Sequence, mailbox: Mailbox) -> None:
+    async def _relay(self, output: OutputState, mailbox: Mailbox) -> None:
         """A task of its own, so that a stop string ends the work however slow the reader is."""
+        fills_context = len(output.tokens) == self.context_tokens
+        job = last_token_forced(output.job) if fills_context else output.job
         try:
-            async with aclosing(self._client.tokens(sequence.key, sequence.job, sequence.room)) as tokens:
-                async for sampled, sequence.cached_tokens in tokens:
-                    mailbox.put(chunk := sequence.extend(sampled))
+            async with aclosing(self._client.tokens(next(self._keys), job, max(1, output.room))) as tokens:
+                async for token in tokens:
+                    chunk = await self._append(output, token, fills_context)
+                    mailbox.put(chunk)
                     if chunk.finish:
                         return
             raise ReplicaLost("vLLM ended a request early.")
@@ -86,5 +93,13 @@ class VllmEngine:
             log_failure("vLLM failed a request", error)
             mailbox.put(server_error())
 
-    def _linger_s(self) -> float:
-        return min(max(MIN_LINGER_S, LINGER_PER_STREAM_S * len(self._relays)), MAX_LINGER_S)
+    async def _append(self, output: OutputState, token: VllmToken, is_prompt_token: bool) -> Chunk:
+        output.cached_tokens = token.cached_tokens
+        if output.unscored:
+            output.add_prompt_logprobs(token.prompt_logprobs)
+            if is_prompt_token and token.sampled.logprobs:
+                output.add_prompt_logprobs([token.sampled.logprobs])
+        if output.grammar is None:
+            return output.append(token.sampled)
+        work = partial(output.append, token.sampled)
+        return await asyncio.wrap_future(self._grammars.submit(output.job.tenant, Lane.of(output.grammar), work))

@@ -13,10 +13,11 @@ from raysponse.engine.constraints import ConstraintFactory
 
 
 class OwnSampler(LogitsProcessor):  # type: ignore[misc]
+    """Our sampler as a logits processor, so that a job draws the same tokens on either engine."""
+
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        self._guides = ConstraintFactory(
-            Tokenizer.from_file(str(Path(vllm_config.model_config.model, "tokenizer.json")))
-        )
+        tokenizer = Tokenizer.from_file(str(Path(vllm_config.model_config.model, "tokenizer.json")))
+        self._constraints = ConstraintFactory(tokenizer)
         self._rows: dict[int, Row] = {}
 
     def is_argmax_invariant(self) -> bool:
@@ -31,4 +32,4 @@ class OwnSampler(LogitsProcessor):  # type: ignore[misc]
     def _row(self, parameters: Any, prompt: list[int], output: list[int]) -> Row | None:
         if not parameters.extra_args:  # vLLM warms up with requests of its own.
             return None
-        return Row(job_in(parameters.extra_args, prompt), output, self._guides)
+        return Row(job_in(parameters.extra_args, prompt), output, self._constraints)

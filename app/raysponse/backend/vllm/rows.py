@@ -13,35 +13,46 @@ from raysponse.engine.interface import Span
 
 
 class Row:
-    """Follows `output`, which vLLM extends. A grammar that fails is dropped: the replica meets the same failure."""
+    """One request in a worker's batch. It follows `output`, which vLLM extends.
 
-    def __init__(self, job: Job, output: list[int], guides: ConstraintFactory) -> None:
-        self._job, self._output = job, output
-        self._tokens, self._seen = [*job.prompt, *job.resumed], 0
-        self._guide: Constraint | None
+    A grammar that fails is dropped: the replica meets the same failure, and ends the request.
+    """
+
+    def __init__(self, job: Job, output: list[int], constraints: ConstraintFactory) -> None:
+        self._job = job
+        self._output = output
+        self._tokens = [*job.prompt, *job.resumed]
+        self._seen = 0  # Of the output.
+        self._constraint: Constraint | None
         try:
-            self._guide = guides.start(job)
+            self._constraint = constraints.start(job)
         except ApiError:
-            self._guide = None
+            self._constraint = None
 
     def span(self, key: int) -> Span:
-        new, self._seen = self._output[self._seen :], len(self._output)
-        self._tokens += new
-        try:
-            for token in new:
-                if self._guide:
-                    self._guide.add(token)
-        except ApiError:
-            self._guide = None
+        """The span that draws its next token."""
+        for token in self._output[self._seen :]:
+            self._add(token)
+        self._seen = len(self._output)
         end = len(self._tokens)
-        return Span(key, self._job, self._tokens, end - 1, end, (), self._guide.mask if self._guide else None)
+        mask = self._constraint.mask if self._constraint else None
+        return Span(key, self._job, self._tokens, end - 1, end, (), mask)
+
+    def _add(self, token: int) -> None:
+        self._tokens.append(token)
+        if self._constraint:
+            try:
+                self._constraint.add(token)
+            except ApiError:
+                self._constraint = None
 
 
 def decide(logits: torch.Tensor, rows: Mapping[int, Row]) -> torch.Tensor:
     """Leaves each of these rows one possible token. A draw follows from the seed, so all workers of a model agree."""
     if rows:
         index = beside(logits, list(rows))
-        tokens = Draws(logits[index], [row.span(key) for key, row in rows.items()]).tokens_of(list(rows))
+        spans = [row.span(key) for key, row in rows.items()]
+        tokens = Draws(logits[index], spans).tokens_of(list(rows))
         logits.index_fill_(0, index, -torch.inf)
         logits[index, tokens] = 0
     return logits

@@ -9,15 +9,16 @@ import torch
 from raysponse.backend.sampling.sampler import sample
 from raysponse.backend.vllm.arguments import FIXED, engine_arguments
 from raysponse.backend.vllm.engine import VllmEngine
-from raysponse.backend.vllm.request import job_in, logprobs_of, parameters_of, prompt_of
+from raysponse.backend.vllm.request import VllmToken, job_in, logprobs_of, parameters_of, prompt_of
 from raysponse.backend.vllm.rows import Row, decide
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost
-from raysponse.core.job import ConstraintSpec, Job, Logprobs, Medium, Sampling
+from raysponse.core.job import ConstraintSpec, Job, Logprobs, Medium, Piece, Sampling
 from raysponse.engine.constraints import ConstraintFactory
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import Capacity, Sampled
 from support.checkpoints import byte_tokenizer
+from support.runner import FakeRunner
 
 TOKENIZER = byte_tokenizer()
 END = TOKENIZER.token_to_id("<|im_end|>")
@@ -29,18 +30,19 @@ def logits_after(tokens):
     return torch.randn(1, TOKENIZER.get_vocab_size(), generator=torch.Generator().manual_seed(sum(tokens)))
 
 
-class Runner:
+class Runner(FakeRunner):
     capacity = Capacity(block_size=4, block_count=64, step_tokens=64, context_tokens=64)
 
     def run(self, spans):
         return [sample(logits_after(span.tokens), [span])[0] for span in spans if span.samples]
 
-    def release(self, key):
-        pass
-
 
 class Client:
-    context_tokens, is_alive, stepped_at, running = 64, True, 0.0, 0
+    context_tokens = 64
+    vocabulary_size = TOKENIZER.get_vocab_size()
+    is_alive = True
+    stepped_at = 0.0
+    running = 0
 
     def __init__(self, lasts=64):
         self.lasts = lasts
@@ -53,7 +55,7 @@ class Client:
                 if len(output) in (0, 7):  # As after a preemption.
                     row = Row(job_in(parameters["extra_args"], prompt), output, ConstraintFactory(TOKENIZER))
                 output.append(int(decide(logits_after(prompt + output), {0: row}).argmax()))
-                yield Sampled(output[-1]), 2
+                yield VllmToken(Sampled(output[-1]), 2, [])
                 await asyncio.sleep(0)
             await asyncio.sleep(60 if self.lasts == 1 else 0)
         finally:
@@ -70,7 +72,7 @@ def run(job, make=lambda: VllmEngine(Client(), TOKENIZER)):
             chunks = [chunk async for chunk in engine.generate(job)]
         finally:
             engine.close()
-        return [piece for chunk in chunks for piece in chunk.pieces], chunks[-1].finish
+        return [piece for chunk in chunks[1:] for piece in chunk.pieces], chunks[-1].finish
 
     return asyncio.run(read())
 
@@ -92,6 +94,11 @@ def test_the_output_is_the_native_engines(job):
     assert run(job) == run(job, lambda: Engine(Runner(), TOKENIZER, 4, speculate=False))
 
 
+def test_an_end_token_that_the_client_stops_at_is_not_banned():
+    job = replace(JOB, sampling=Sampling(logit_bias=((END, 100),)), ignore_eos=True, stop_tokens=frozenset({END}))
+    assert run(job) == ([Piece("", END)], "stop")
+
+
 def test_a_resumed_job_goes_on_inside_its_grammar():
     pieces, finish = run(GUIDED)
     assert run(replace(GUIDED, resumed=tuple(piece.token for piece in pieces[:5]))) == (pieces[5:], finish)
@@ -101,6 +108,7 @@ def test_a_resumed_job_goes_on_inside_its_grammar():
     ("job", "param"),
     [
         (replace(JOB, sampling=Sampling(mirostat_mode=1)), "mirostat_mode"),
+        (replace(JOB, prompt=[5, TOKENIZER.get_vocab_size()]), "input"),
         (replace(JOB, media=(Medium("image", b"", 0),)), "input"),
     ],
 )

@@ -13,10 +13,9 @@ import torch
 from PIL import Image
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
-from backend.tiny_media_models import ID, save_media_model, tokenizer
+from backend.media.tiny_media_models import ID, save_media_model, tokenizer
 from raysponse.backend.load import load_runner
-from raysponse.backend.media import encoder as step
-from raysponse.backend.media import probe as trial
+from raysponse.backend.media import encoder, probe
 from raysponse.backend.media.processor import Processor
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError
@@ -89,14 +88,14 @@ class Model:
         settings = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
         output = self.own.generate(**inputs, max_new_tokens=LENGTH, **settings)
         best = torch.cat(output.logits).log_softmax(-1).max(-1)
-        length = inputs["input_ids"].shape[1] if given else 0
+        length = inputs["input_ids"].shape[1]
         return length, best.indices.tolist(), pytest.approx(best.values.tolist(), abs=1e-3)
 
     def serve(self, *rounds, blocks=None):
         """Each round's jobs run together. Returns their chunks, and the engine's load at the end."""
         runner = load_runner(self.folder, OPTIONS)
         if blocks:
-            runner = Rationed(runner, blocks)
+            runner.capacity = replace(runner.capacity, block_count=blocks)
 
         async def run():
             engine = Engine(runner, tokenizer(), 8)
@@ -112,14 +111,8 @@ class Model:
         return asyncio.run(run())
 
 
-class Rationed:
-    def __init__(self, runner, blocks):
-        self.capacity = replace(runner.capacity, block_count=blocks)
-        self.run, self.release, self.media = runner.run, runner.release, runner.media
-
-
 def reply(chunks):
-    pieces = [piece for chunk in chunks for piece in chunk.pieces]
+    pieces = [piece for chunk in chunks[1:] for piece in chunk.pieces]
     return chunks[0].prompt_tokens, [piece.token for piece in pieces], [piece.logprobs.own for piece in pieces]
 
 
@@ -167,10 +160,12 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("encoded_bytes", [step.ENCODED_BYTES, 1])
+@pytest.mark.parametrize("encoded_bytes", [encoder.ENCODED_BYTES, 1])
 def test_an_image_is_processed_and_encoded_once_for_each_tenant(models, monkeypatch, encoded_bytes):
     model = models("idefics3")
-    monkeypatch.setattr(step, "ENCODED_BYTES", encoded_bytes)  # With no room, the prefix cache alone spares the work.
+    monkeypatch.setattr(
+        encoder, "ENCODED_BYTES", encoded_bytes
+    )  # With no room, the prefix cache alone spares the work.
     first, second, other = (["t5", image(seed), *["t6"] * 16, word] for seed, word in [(0, "t7"), (0, "t8"), (1, "t8")])
     expected = [model.expected(prompt) for prompt in (first, second, other, second)]
     processed = count_calls(monkeypatch, Processor, "process")
@@ -185,7 +180,7 @@ def test_an_image_is_processed_and_encoded_once_for_each_tenant(models, monkeypa
     assert (len(processed), len(encoded) - 2 * at_load) == (3, 3)
 
 
-def test_a_model_that_runs_apart_encodes_an_image_once(models, monkeypatch):
+def test_a_model_that_runs_unbatched_encodes_an_image_once(models, monkeypatch):
     model = models("qwen3_vl")
     prompts = [["t5", image(seed), word] for seed, word in [(0, "t7"), (0, "t8"), (1, "t8")]]
     expected = [model.expected(prompt) for prompt in prompts]
@@ -231,6 +226,6 @@ def test_a_refusal_names_the_part(models, model_type, media, message):
 
 def test_a_model_that_fails_the_trial_is_refused_media(models, monkeypatch):
     model = models("gemma3")
-    monkeypatch.setattr(trial, "_same", lambda one, other: True)  # So that its two-way attention goes unnoticed.
+    monkeypatch.setattr(probe, "_same", lambda one, other: True)  # So that its two-way attention goes unnoticed.
     with pytest.raises(ApiError, match="takes no image input"):
         model.serve([model.job(["t5", image(0), "t6"])])
