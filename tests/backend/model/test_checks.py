@@ -87,7 +87,7 @@ def test_the_scales_of_experts_are_not_merged_in(tmp_path, name):
 def test_a_missing_expert_stops_the_start(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path)
     edit_weights(tmp_path, lambda weights: weights.pop("model.layers.0.block_sparse_moe.experts.1.w2.weight"))
-    assert "The weights in" in refusal(tmp_path)
+    assert "lack part of model.layers.0.mlp.experts.down_proj" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ without its scales and write garbage.
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -87,6 +89,7 @@ def check_tensors(source: ModelSource, model: transformers.PreTrainedModel) -> N
     expected = model.state_dict()
     names = _ModelNames(model)
     filled: set[str] = set()
+    converted_sizes: Counter[tuple[str, ...]] = Counter()
     for name, stored in sorted(source.tensors.items()):
         targets, is_converted = names.targets_of(name)
         if targets[0] not in expected:
@@ -102,17 +105,26 @@ def check_tensors(source: ModelSource, model: transformers.PreTrainedModel) -> N
                 f"The checkpoint in {source.folder} is quantized ({name} is {stored.dtype}), "
                 f"and the native engine reads only plain floats: {_ADVICE}."
             )
-        if not is_converted and stored.shape != target.shape:
+        if is_converted:
+            converted_sizes[tuple(targets)] += math.prod(stored.shape)
+        elif stored.shape != target.shape:
             raise StartupError(
                 f"{name} in {source.folder} is {stored.shape}, and config.json implies {tuple(target.shape)}."
             )
         filled.update(targets)
 
+    for group, size in converted_sizes.items():  # Experts are stored one by one, and merged.
+        if size < sum(expected[name].numel() for name in group if name in expected):
+            raise StartupError(f"The weights in {source.folder} lack part of {group[0]}.")
+    _check_none_missing(source, model, filled)
+
+
+def _check_none_missing(source: ModelSource, model: transformers.PreTrainedModel, filled: set[str]) -> None:
     for tied, original in model.all_tied_weights_keys.items():
         if tied in filled or original in filled:
             filled.update((tied, original))
     optional = model._keys_to_ignore_on_load_missing or ()
-    missing = [name for name in expected if name not in filled and not _matches(name, optional)]
+    missing = [name for name in model.state_dict() if name not in filled and not _matches(name, optional)]
     if missing:
         raise StartupError(f"The weights in {source.folder} lack {min(missing)}.")
 
