@@ -36,7 +36,7 @@ def test_a_key_may_lack_its_opener(name):
         check(output, [BREWED], family=family, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", ["GLM45", "GLM47", "HY3"])
+@pytest.mark.parametrize("name", ["GLM45", "GLM47", "HY3", "DEEPSEEK_V41", "KIMI_K3"])
 def test_a_value_may_lack_its_opener(name):
     family = FAMILIES[name]
     for output in without_each(written(name), family.calls.arguments.value.open):
@@ -63,6 +63,7 @@ M3 = '@<tool_call>@<invoke name="brew">{}@</invoke>@</tool_call>'.replace("@", "
         ("QWEN_XML", "<tool_call>\n<function=ring>\nnull\n</function>\n</tool_call>", [RUNG]),
         ("QWEN_XML", "<function=ring>nullify</function>", [call("ring", "nullify")]),
         ("QWEN_XML", f"<think>{HEAD}gr</think>{written('QWEN_XML')}", [reasoning(HEAD + "gr"), BREWED]),
+        ("QWEN_XML", f"<think>Go.{UNCLOSED}\n</think>\n", [reasoning("Go."), BREWED]),
         ("MISTRAL", "[TOOL_CALLS]ring[ARGS]null Done.", [RUNG, message("Done.")]),
         ("MINIMAX_M3", M3.format("@<leaf>green@<cups>2".replace("@", "]<]minimax[>[")), [BREWED]),
         ("HERMES", '<tool_call>{"id": "a", "leaf": "green", "name": "brew", "cups": 2}</tool_call>', [BREWED]),

@@ -45,6 +45,10 @@ class TentativeCalls:
     def is_real_at_end(self, *, cut: bool) -> bool:
         found: list[Found] = []
         self._scanner.end(found, cut=cut)
+        # A reader that looked ahead for a value's end gives back the reasoning's closer only now.
+        closers = [part for part in found if part in self._reasoning_closers]
+        if closers:
+            found.remove(closers[0])
         return self._collect(found) and self._complete
 
     def as_reasoning(self) -> list[Lexeme]:

@@ -297,6 +297,6 @@ def _tag_pattern(notation: Tagged) -> re.Pattern[str]:
         openers.append(">")  # A tag that states no type leaves it to the schema.
     gap = r"\s*?" if notation.value.open else ""
     opened = f"{gap}(?P<open>{'|'.join(map(re.escape, openers))})"
-    # An opener that is a marker arrives whole, so any other text in its place shows that it is missing.
-    unopened = r"|(?=\s*\S)" if tags(notation.value.open) else ""
-    return re.compile(rf"(?>(?P<key>.*?){re.escape(notation.key.close)})(?:{opened}{unopened})", re.DOTALL)
+    # An opener that is a marker arrives whole. Any other begins with a space or a bracket.
+    unopened = r"(?=\s*\S)" if tags(notation.value.open) else r"(?=[^\s>])"
+    return re.compile(rf"(?>(?P<key>.*?){re.escape(notation.key.close)})(?:{opened}|{unopened})", re.DOTALL)
