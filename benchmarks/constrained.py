@@ -27,11 +27,13 @@ async def main(url: str, model: str) -> None:
     async with session() as http:
         client = Client(http, url, model)
         await client.ask([user("List animals as JSON.")], 4, json_schema=SCHEMA)
-        rounds = [
-            (await tokens_per_s(client, ignore_eos=True), await tokens_per_s(client, json_schema=SCHEMA))
-            for _ in range(3)
-        ]
-    free, bound = map(statistics.median, zip(*rounds, strict=True))
+        free_rounds = []
+        bound_rounds = []
+        for _ in range(3):
+            free_rounds.append(await tokens_per_s(client, ignore_eos=True))
+            bound_rounds.append(await tokens_per_s(client, json_schema=SCHEMA))
+    free = statistics.median(free_rounds)
+    bound = statistics.median(bound_rounds)
     print(f"free {free:.0f} tokens/s, under a schema {bound:.0f} tokens/s: {bound / free:.0%}")
 
 

@@ -23,12 +23,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and template.
 def paced_server(models: list[Json], deployments: Sequence[Json] = ()) -> Iterator[tuple[str, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     application = {"import_path": "paced:build", "args": {"models": models}, "deployments": list(deployments)}
     document = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     with tempfile.TemporaryDirectory() as folder:
-        (process := multiprocessing.get_context("spawn").Process(target=_serve, args=(document, folder))).start()
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(document, folder))
+        process.start()
         try:
-            while not _is_up(url := f"http://127.0.0.1:{port}"):
+            while not _is_up(url):
                 if not process.is_alive():
                     raise SystemExit("The server did not start.")
                 time.sleep(1)

@@ -7,13 +7,14 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from raysponse.backend.load import load_runner
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.job import Job, Sampling
+from raysponse.core.job import Chunk, Job, Sampling
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import Runner
 
@@ -47,7 +48,8 @@ def report(path):
         print(f"{customer}: {amount:.2f}")
 '''
 NOUNS = "apple castle cloud desert farmer glass horse lantern meadow ocean paper queen road shadow tower valley wolf"
-GREEDY, USUAL = Sampling(temperature=0), Sampling(temperature=0.8, top_k=40, top_p=0.95)
+GREEDY = Sampling(temperature=0)
+USUAL = Sampling(temperature=0.8, top_k=40, top_p=0.95)
 
 
 def small_edit(rng: random.Random) -> str:
@@ -74,9 +76,10 @@ WORKLOADS: dict[str, tuple[Callable[[random.Random], str], str, int, int, Sampli
 
 
 def make_jobs(workload: str, tokenizer: Tokenizer, seed: int, tenant: str) -> list[Job]:
-    """In ChatML. A tenant of their own keeps them from finding another run's prompts in the cache."""
+    """A workload's jobs, in ChatML. A tenant of their own keeps them from finding another run's cached prompts."""
     ask, opening, streams, length, sampling = WORKLOADS[workload]
-    rng, ends = random.Random(seed), frozenset(tokenizer.encode("<|im_end|>", add_special_tokens=False).ids)
+    rng = random.Random(seed)
+    ends = frozenset(tokenizer.encode("<|im_end|>", add_special_tokens=False).ids)
     texts = [f"<|im_start|>user\n{ask(rng)}<|im_end|>\n<|im_start|>assistant\n{opening}" for _ in range(streams)]
     prompts = [tokenizer.encode(text).ids for text in texts]
     return [
@@ -84,22 +87,29 @@ def make_jobs(workload: str, tokenizer: Tokenizer, seed: int, tenant: str) -> li
     ]
 
 
-async def measure(runner: Runner, tokenizer: Tokenizer, jobs: list[Job], speculate: bool) -> tuple[float, float, str]:
-    """Tokens a second in all and from the first token on, and the text."""
-    engine, arrivals = Engine(runner, tokenizer, len(jobs), speculate=speculate), []
+class Run(NamedTuple):
+    overall: float  # Tokens a second.
+    after_first: float  # The same, from the first token on.
+    text: str
+
+
+async def measure(runner: Runner, tokenizer: Tokenizer, jobs: list[Job], speculate: bool) -> Run:
+    engine = Engine(runner, tokenizer, len(jobs), speculate=speculate)
+    arrivals: list[float] = []
 
     async def read(job: Job) -> list[str]:
         texts = []
-        async for chunk in engine.generate(job):
-            texts += [piece.text for piece in chunk.pieces]
-            arrivals.extend([time.perf_counter()] * len(chunk.pieces))
+        async for message in engine.generate(job):
+            if isinstance(message, Chunk):
+                texts += [piece.text for piece in message.pieces]
+                arrivals.extend([time.perf_counter()] * len(message.pieces))
         return texts
 
     start = time.perf_counter()
     replies = await asyncio.gather(*map(read, jobs))
     engine.close()
     after_first = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
-    return len(arrivals) / (arrivals[-1] - start), after_first, "".join(map("".join, replies))
+    return Run(len(arrivals) / (arrivals[-1] - start), after_first, "".join(map("".join, replies)))
 
 
 def find_folder(model: str) -> Path:
@@ -120,17 +130,17 @@ async def main() -> None:
 
     print(f"{'':16} {'without':>8} {'with':>8} {'ratio':>6} {'after first token':>18} {'same text':>10}")
     for workload in args.workloads:
-        rounds, same = [], 0
+        rounds = []
+        same = 0
         for seed in range(args.rounds):
-            runs = {
-                on: await measure(
-                    runner, tokenizer, make_jobs(workload, tokenizer, seed, f"{workload} {seed} {on}"), on
-                )
-                for on in ((False, True) if seed % 2 else (True, False))
-            }
-            off, on = runs[False], runs[True]
-            rounds.append((off[0], on[0], on[0] / off[0], on[1] / off[1]))
-            same += off[2] == on[2]
+            runs = {}
+            for speculate in (False, True) if seed % 2 else (True, False):
+                jobs = make_jobs(workload, tokenizer, seed, f"{workload} {seed} {speculate}")
+                runs[speculate] = await measure(runner, tokenizer, jobs, speculate)
+            off = runs[False]
+            on = runs[True]
+            rounds.append((off.overall, on.overall, on.overall / off.overall, on.after_first / off.after_first))
+            same += off.text == on.text
         without, with_, ratio, later = map(statistics.median, zip(*rounds, strict=True))
         print(
             f"{workload:16} {without:8.1f} {with_:8.1f} {ratio:6.2f} {later:18.2f} {same:>8}/{args.rounds}", flush=True

@@ -16,7 +16,7 @@ QUESTIONS = "What colours are in this image?", "Is there any text in it?"
 
 
 def fresh_image() -> str:
-    """Never the same, so that no earlier run has cached it."""
+    """A data URL that is never the same, so that no earlier run has cached it."""
     file = io.BytesIO()
     Image.frombytes("RGB", (4, 3), os.urandom(36)).resize((640, 480)).save(file, "JPEG")
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
@@ -33,7 +33,8 @@ async def measure(url: str, model: str, images: int) -> None:
         for _ in range(images):
             image = fresh_image()
             first, second = [await client.ask([asking(image, one)], 4, temperature=0) for one in QUESTIONS]
-            cached, total = second.usage["input_tokens_details"]["cached_tokens"], second.usage["input_tokens"]
+            cached = second.usage["input_tokens_details"]["cached_tokens"]
+            total = second.usage["input_tokens"]
             print(
                 f"first {first.first_text_s:.2f} s, second {second.first_text_s:.2f} s: "
                 f"{second.first_text_s / first.first_text_s:.1%} of the time, with {cached} of {total} tokens cached",

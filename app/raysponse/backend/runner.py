@@ -27,7 +27,7 @@ class Step:
         if not self._prompt_scores:
             return drawn
         draws = iter(drawn)
-        sampled = []
+        sampled: list[Sampled] = []
         for span in self._spans:
             if span.scored:
                 tokens, scores = self._prompt_scores[span.key]

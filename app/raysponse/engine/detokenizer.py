@@ -56,8 +56,10 @@ class Detokenizer:
         self._find_stop(text, answer_start)
         if self.stopped:
             return self.flush()
-        decided = len(text) - self._reasoning.undecided_length if self._reasoning else len(text)
-        return self._release(min([decided, *(_partial_start(text, stop, answer_start) for stop in self._stop)]))
+        safe = len(text) - self._reasoning.undecided_length if self._reasoning else len(text)
+        for stop in self._stop:
+            safe = min(safe, _partial_start(text, stop, answer_start))
+        return self._release(safe)
 
     def flush(self) -> list[Piece]:
         """All that is held back, once the output has ended. What could have become a marker is the answer after all."""
@@ -75,16 +77,19 @@ class Detokenizer:
         return text
 
     def _held_text(self) -> str:
-        return "".join(piece.text for piece in self._held)
+        return "".join([piece.text for piece in self._held])
 
     def _find_stop(self, text: str, answer_start: int) -> None:
-        matches = [(text.find(stop, answer_start), stop) for stop in self._stop]
-        if self._stop_tokens:
-            matches.append((self._find_stop_token(answer_start), ""))
-        found = [match for match in matches if match[0] >= 0]
-        if found:
-            position, stop = min(found)
-            self._stop_at(position, stop or None)
+        """Stops at the earliest stop string or stop token in the answer, if there is one."""
+        first = self._find_stop_token(answer_start) if self._stop_tokens else -1
+        stop_string = None
+        for stop in self._stop:
+            position = text.find(stop, answer_start)
+            if position >= 0 and (first < 0 or position < first):
+                first = position
+                stop_string = stop
+        if first >= 0:
+            self._stop_at(first, stop_string)
 
     def _find_stop_token(self, answer_start: int) -> int:
         """Where the first held one that reaches into the answer begins, or -1."""

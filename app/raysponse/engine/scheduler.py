@@ -128,10 +128,10 @@ class Scheduler:
 
     def _batch(self) -> list[Sequence]:
         """The sequences that may be in the next step, in the order of the queue."""
-        batch = self._sorted_queue()[: 1 if self._quarantined else self._max_sequences]
+        queue = self._sorted_queue()
         if self._sitting_out:
-            return [sequence for sequence in batch if sequence.key not in self._sitting_out]
-        return batch
+            queue = [sequence for sequence in queue if sequence.key not in self._sitting_out]
+        return queue[: 1 if self._quarantined else self._max_sequences]
 
     def _sorted_queue(self) -> list[Sequence]:
         if self._queue is None:
