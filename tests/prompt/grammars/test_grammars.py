@@ -1,27 +1,17 @@
 """Grammars against the engine's masks and the parser: by random walks, and by replies that must or must not pass."""
 
 import json
-import random
 import re
 
 import jsonschema
 import pytest
-from tokenizers import Tokenizer
 
-from raysponse.core.deltas import Append, Open
 from raysponse.core.errors import ApiError
-from raysponse.core.job import Job
 from raysponse.core.request.output_spec import Callee, OutputSpec
 from raysponse.core.request.tools import InputFormat
-from raysponse.engine.constraints import ConstraintFactory
-from raysponse.engine.detokenizer import Detokenizer
-from raysponse.engine.interface import Sampled
-from raysponse.formats.parser.state import start
 from raysponse.formats.spelling.builtin_families import FAMILIES
-from raysponse.prompt.grammars.compiler import Grammars
-from support.checkpoints import PLAIN, byte_tokenizer, write_checkpoint
+from support.grammars import BY_NAME, Model
 
-BY_NAME = {family.name: family for family in FAMILIES}
 SHORT = {"type": "string", "maxLength": 4}
 SCHEMA = {
     "type": "object",
@@ -66,72 +56,6 @@ def forced(*callees, most=1):
     return OutputSpec(callees, must_call=True, max_calls=most)
 
 
-class Model:
-    def __init__(self, folder, family, has_tokens=True):
-        tags = [
-            marker for marker in family.markers if re.fullmatch(r"<[^ ]+>|\[\S+\]", marker) and "DSML" not in marker
-        ]
-        tags = tags if has_tokens or family.calls.channels else []
-        tokenizer = byte_tokenizer(["<|im_end|>", *(["｜DSML｜"] if has_tokens else [])], tags)
-        self.family, self.end = family, tokenizer.token_to_id("<|im_end|>")
-        self.grammars = Grammars(write_checkpoint(folder, PLAIN, tokenizer=tokenizer), family, {self.end})
-        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        self.markers = {tag: tokenizer.token_to_id(tag) for tag in tags}
-        self.guides = ConstraintFactory(self.tokenizer)
-        self.tempting = self.encode('"}])<>/\n\\,0') + list(range(256, tokenizer.get_vocab_size()))
-
-    def encode(self, text):
-        return self.tokenizer.encode(text).ids
-
-    def guide(self, shape, prompt="", thinking=False, budget=None):
-        control = self.grammars.control(shape, prompt, thinking, budget)
-        return self.guides.start(Job([0], 1, end_tokens=frozenset({self.end}), constraints=control))
-
-    def admits(self, shape, text, **settings):
-        guide = self.guide(shape, **settings)
-        for token in self.encode(text):
-            if not allows(guide, token):
-                return False
-            guide.add(token)
-        return allows(guide, self.end)
-
-    def written(self, name, arguments):
-        call = self.family.write_call(name, json.dumps(arguments, ensure_ascii=False))
-        return call.removesuffix("<|call|>")
-
-    def walk(self, shape, seed, prompt="", **settings):
-        """A random reply, as the parser's items."""
-        guide, chance, pieces = self.guide(shape, prompt, **settings), random.Random(seed), []
-        output, plan = Detokenizer(self.tokenizer, [0], ()), []
-        while not guide.is_finished:
-            assert len(pieces) < 5000
-            if not plan and chance.random() < 0.1:
-                plan = self.encode(chance.choice(["", "\n"]) + chance.choice(self.family.markers))
-            pool = self.tempting if chance.random() < 0.4 else ()
-            options = [token for token in plan[:1] or pool if allows(guide, token)]
-            plan = plan[1:] if options else []
-            bits = bin(int.from_bytes(guide.mask, "little"))[:1:-1] if not options else ""
-            token = chance.choice(options or [match.start() for match in re.finditer("1", bits)])
-            if token == self.end:
-                break
-            guide.add(token)
-            pieces += output.add(Sampled(token))
-        tools = {callee.name: callee.parameters for callee in shape.callees}
-        items = []
-        for delta in start(self.family, tools, prompt, self.markers).feed(pieces, "stop"):
-            if isinstance(delta, Open):
-                items.append([delta.name or delta.kind, ""])
-            elif isinstance(delta, Append):
-                items[-1][1] += delta.text
-            else:
-                assert delta.complete
-        return items
-
-
-def allows(guide, token):
-    return guide.mask is None or bool(int.from_bytes(guide.mask, "little") >> token & 1)
-
-
 DISTINCT = {(family.reasoning, family.calls): family for family in FAMILIES}.values()
 
 
@@ -168,26 +92,26 @@ def test_a_schema_binds_the_answer_after_the_budget(model):
 
 
 def test_auto_leaves_text_free_and_binds_a_strict_call(model):
-    shape, header = OutputSpec((TIDE, LOOSE)), "<|channel|>final<|message|>" if model.family.calls.channels else ""
-    assert model.admits(shape, header + "High <b>tide</b> {now}.")
-    assert model.admits(shape, model.written("tide", ARGUMENTS))
-    assert model.admits(shape, model.written("tide_log", {"any": [1, {"b": None}], "more": "x"}))
-    assert not model.admits(shape, model.written("tide", ARGUMENTS | {"days": 21}))
-    assert not model.admits(shape, model.written("fly", {}))
+    spec, header = OutputSpec((TIDE, LOOSE)), "<|channel|>final<|message|>" if model.family.calls.channels else ""
+    assert model.admits(spec, header + "High <b>tide</b> {now}.")
+    assert model.admits(spec, model.written("tide", ARGUMENTS))
+    assert model.admits(spec, model.written("tide_log", {"any": [1, {"b": None}], "more": "x"}))
+    assert not model.admits(spec, model.written("tide", ARGUMENTS | {"days": 21}))
+    assert not model.admits(spec, model.written("fly", {}))
     assert not model.admits(OutputSpec(is_subset=True), model.written("tide", ARGUMENTS))
     if model.family.calls.is_marked and not header:
-        assert model.admits(shape, "Let me look. " + model.written("tide", ARGUMENTS))
+        assert model.admits(spec, "Let me look. " + model.written("tide", ARGUMENTS))
 
 
 def test_with_tools_and_a_schema_it_calls_or_answers(model):
-    shape, header = (
+    spec, header = (
         OutputSpec((TIDE,), schema=SCHEMA),
         "<|channel|>final<|message|>" if model.family.calls.channels else "",
     )
-    assert model.admits(shape, model.written("tide", ARGUMENTS))
-    assert model.admits(shape, header + '{"days": 1,"either": true}')
-    assert not model.admits(shape, header + '{"days":  1,"either": true}')
-    assert not model.admits(shape, header + "Hello")
+    assert model.admits(spec, model.written("tide", ARGUMENTS))
+    assert model.admits(spec, header + '{"days": 1,"either": true}')
+    assert not model.admits(spec, header + '{"days":  1,"either": true}')
+    assert not model.admits(spec, header + "Hello")
 
 
 def test_a_custom_grammar_binds_the_decoded_input(model):
@@ -201,12 +125,12 @@ def test_a_custom_grammar_binds_the_decoded_input(model):
 
 
 def test_a_reply_cannot_end_or_call_inside_reasoning(named):
-    model, shape = named("qwen3"), OutputSpec((TIDE,))
+    model, spec = named("qwen3"), OutputSpec((TIDE,))
     call = model.written("tide", ARGUMENTS)
-    assert model.admits(shape, "<think>Hm.</think>\n\n" + call, thinking=None)
-    assert not model.admits(shape, "<think>Hm.</think>" + call, thinking=False)
-    assert not model.admits(shape, "<think>Hm.", thinking=None)
-    assert not model.admits(shape, f"<think>{call}</think>", thinking=None)
+    assert model.admits(spec, "<think>Hm.</think>\n\n" + call, thinking=None)
+    assert not model.admits(spec, "<think>Hm.</think>" + call, thinking=False)
+    assert not model.admits(spec, "<think>Hm.", thinking=None)
+    assert not model.admits(spec, f"<think>{call}</think>", thinking=None)
 
 
 @pytest.mark.parametrize(
@@ -218,14 +142,51 @@ def test_a_reply_cannot_end_or_call_inside_reasoning(named):
     ],
 )
 def test_gbnf_begins_after_the_familys_own_markers(named, name, text):
-    model, shape = named(name), OutputSpec(gbnf='root ::= "yes" | "no"')
-    assert model.admits(shape, text, thinking=True)
-    assert not model.admits(shape, text.replace("yes", "maybe"), thinking=True)
+    model, spec = named(name), OutputSpec(gbnf='root ::= "yes" | "no"')
+    assert model.admits(spec, text, thinking=True)
+    assert not model.admits(spec, text.replace("yes", "maybe"), thinking=True)
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        ('root ::= [a-z]+ "x"', "abx", "ab"),
+        (r'root ::= "\u00e9" . [-+\]/] [^a-c-]{ 1, 2 }  # A note.', "é\n]z", "é\n]-"),
+        ('root ::= a-b aB start\na-b ::= "1"\naB ::= "2" |\nstart ::= (\n"3"\n)', "13", "23"),
+        ('root ::= "(" root ")" | digit+\ndigit ::= [0-9]', "((12))", "((12)"),
+        ("root ::= c0\n" + "".join(f'c{n} ::= "a" c{n + 1}\n' for n in range(99)) + 'c99 ::= "b"', "a" * 99 + "b", "b"),
+    ],
+    ids=["greedy", "escapes", "names", "recursive", "chained"],
+)
+def test_gbnf_is_read_as_llama_cpp_reads_it(named, gbnf, good, bad):
+    model = named("hermes")
+    assert model.admits(OutputSpec(gbnf=gbnf), good)
+    assert not model.admits(OutputSpec(gbnf=gbnf), bad)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition", "good", "bad"),
+    [("regex", r'^(yes|yes "/sir)\d?$', 'yes "/sir1', "yes "), ("lark", SUMS, "(1 + 2)", "(1 +")],
+)
+def test_a_pattern_binds_the_answer_after_reasoning(named, syntax, definition, good, bad):
+    model = named("qwen3")
+    spec = OutputSpec(pattern=InputFormat(type="grammar", syntax=syntax, definition=definition))
+    assert model.admits(spec, good)
+    assert model.admits(spec, f"<think>Hm.</think>\n\n{good}", thinking=True)
+    assert not model.admits(spec, bad)
+
+
+def test_a_family_that_reasons_always_has_a_budget(named):
+    model = named("qwen3")
+    unlimited = model.compile(OutputSpec(), "<think>", thinking=True).constraints.budget
+    assert (unlimited.tokens, unlimited.is_open) == (None, True)
+    assert model.compile(OutputSpec(), thinking=None, budget=9).constraints.budget.tokens == 9
+    assert model.compile(OutputSpec(), thinking=False, budget=9).constraints.budget.tokens is None
 
 
 def test_nothing_to_enforce_costs_nothing(named):
     model = named("qwen3")
-    assert model.guide(OutputSpec((LOOSE,)), "<think></think>\n", thinking=None, budget=9) is None
+    assert model.guide(OutputSpec((LOOSE,)), "<think></think>\n", thinking=None, budget=9).mask is None
     assert model.grammars.token_bytes(model.encode("é")[0]) == b"\xc3"
 
 
@@ -234,7 +195,7 @@ def strict(**properties):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "param", "why"),
+    ("name", "spec", "param", "why"),
     [
         (
             "hermes",
@@ -245,6 +206,7 @@ def strict(**properties):
         ("hermes", OutputSpec(schema={"uniqueItems": True}), "json_schema", "uniqueItems"),
         ("hermes", OutputSpec(gbnf="root ::= missing"), "grammar", "missing"),
         ("hermes", OutputSpec(gbnf="root = ("), "grammar", "::="),
+        ("hermes", OutputSpec(pattern=custom("(", "regex").input_format, schema_param="regex"), "regex", "unclosed"),
         ("hermes", OutputSpec(must_call=True), "tool_choice", "no tool"),
         ("hermes", forced(custom(r"\p{L}", "regex")), "tools", r"\p{L}"),
         ("hermes", forced(custom("(?=a)a", "regex")), "tools", "edit"),
@@ -255,7 +217,7 @@ def strict(**properties):
         ("gemma4", strict(pair={"type": "array", "prefixItems": [SHORT]}), "tools", "prefixItems"),
     ],
 )
-def test_refusals_name_the_field_and_the_reason(named, name, shape, param, why):
+def test_refusals_name_the_field_and_the_reason(named, name, spec, param, why):
     with pytest.raises(ApiError, match=re.escape(why)) as refusal:
-        named(name).guide(shape)
+        named(name).guide(spec)
     assert refusal.value.param == param

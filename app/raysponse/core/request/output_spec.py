@@ -1,4 +1,4 @@
-"""What a reply may consist of, in no family's spelling."""
+"""What a request allows a reply to consist of, whatever the model's own syntax is."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,18 @@ from raysponse.core.wire import JsonDict
 
 @dataclass(frozen=True)
 class Callee:
+    """A tool that the model may call."""
+
     name: str  # As the model sees it.
     parameters: JsonDict
-    strict: bool | None = False  # None binds the arguments as far as the schema can be enforced.
+    strict: bool | None = False  # None binds the arguments where that is safe, as far as can be done.
     input_format: InputFormat | None = None  # A custom tool's: it binds the decoded value of the parameter `input`.
 
 
 @dataclass(frozen=True)
 class OutputSpec:
+    """The calls and the answer that a reply may hold."""
+
     callees: tuple[Callee, ...] = ()  # The tools that may be called.
     is_subset: bool = False  # The prompt shows more tools than these.
     must_call: bool = False

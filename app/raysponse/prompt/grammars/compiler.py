@@ -1,33 +1,43 @@
-"""One model's way from a reply's shape to what its engine enforces."""
+"""One model's compiler from an OutputSpec to the constraints that its engine enforces."""
 
 import asyncio
+import hashlib
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+import threading
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from cachetools import LRUCache
 from llguidance import LLTokenizer
 
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Budget, ConstraintSpec
 from raysponse.core.model_source import ModelSource
 from raysponse.core.request.output_spec import Callee, OutputSpec
+from raysponse.core.tasks import detach
 from raysponse.formats.spelling.family import Family
-from raysponse.prompt.grammars.calls import call_body, parameters
-from raysponse.prompt.grammars.replies import Start, answer, call_channel, reply, start_after
-from raysponse.prompt.grammars.rules import Rules, Spelling
+from raysponse.prompt.grammars import workers
+from raysponse.prompt.grammars.loosen import KeyOrderCheck
+from raysponse.prompt.grammars.replies import Start, call_channel, start_after
+from raysponse.prompt.grammars.writer import (
+    ANSWER,
+    WHOLE,
+    Refusal,
+    Vocabulary,
+    WriteGrammar,
+    Written,
+    is_bound,
+    needs_grammar,
+    unbound,
+)
 
-CACHED_GRAMMARS = 64
+CACHE_BYTES = 32 << 20
+MAX_SPEC_CHARACTERS = 4 << 20
+TOOL_SCHEMA_PARAM = "tools.parameters"
 
-
-@dataclass(frozen=True)
-class _Order:
-    """A shape that can be a cache's key."""
-
-    written: str
-    start: Start
-    shape: OutputSpec = field(compare=False)
+Outcome = Written | Refusal
 
 
 @dataclass(frozen=True)
@@ -37,89 +47,175 @@ class Compiled:
     strict_tools: frozenset[str] = frozenset()  # Those whose arguments keep to their whole schema.
 
 
+@dataclass
+class _Flight:
+    """A compilation in progress, which equal requests share."""
+
+    task: asyncio.Task[Outcome]
+    waiters: int = 0
+
+
 class Grammars:
-    def __init__(self, checkpoint: ModelSource, family: Family, end_tokens: Collection[int]) -> None:
-        self._file, self._family, self._end_tokens = checkpoint.folder / "tokenizer.json", family, end_tokens
-        self._grammar = lru_cache(maxsize=CACHED_GRAMMARS)(self._write)
+    """Compiles in worker processes, and caches the outcomes. Tenants share neither a compilation nor its result."""
+
+    def __init__(self, source: ModelSource, family: Family, end_tokens: Collection[int]) -> None:
+        self._file = source.folder / "tokenizer.json"
+        self._family = family
+        self._end_tokens = end_tokens
+        self._cache: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, getsizeof=_size)
+        self._flights: dict[bytes, _Flight] = {}
+        self._control_lock = threading.Lock()
 
     def token_bytes(self, token: int) -> bytes:
-        table = self._spelling.table
-        return table.decode_bytes([token]) if token < table.vocab_size else b""
+        return self._table.decode_bytes([token]) if token < self._table.vocab_size else b""
+
+    def control(self, spec: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None) -> ConstraintSpec:
+        """`compile`, for a caller that can't await."""
+        with self._control_lock, ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, self.compile(spec, prompt_end, thinking, budget)).result().constraints
 
     async def compile(
         self, spec: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None, tenant: str = ""
     ) -> Compiled:
-        return Compiled(await asyncio.to_thread(self.control, spec, prompt_end, thinking, budget))
-
-    def control(self, shape: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None) -> ConstraintSpec:
-        if shape.max_calls == 0 and shape.callees:
-            shape = replace(shape, callees=(), is_subset=True, max_calls=None)
-        if shape.must_call and not (shape.callees and self._family.calls):
+        """Raises an ApiError that names the field if something that must be enforced can't be."""
+        if spec.max_calls == 0 and spec.callees:
+            spec = replace(spec, callees=(), is_subset=True, max_calls=None)
+        if spec.must_call and not (spec.callees and self._family.calls):
             raise ApiError("tool_choice requires a call, but no tool can be called.", "tool_choice")
-        if shape.must_call and not all(callee.strict for callee in shape.callees):
-            with suppress(ApiError):  # Frameworks force a call to get structured output, and often leave `strict` out.
-                strict = tuple(replace(callee, strict=True) for callee in shape.callees)
-                return self.control(replace(shape, callees=strict), prompt_end, thinking, budget)
         start = start_after(prompt_end, self._family, thinking)
-        grammar = self._grammar(_Order(repr(shape), start, shape)) if _binds(shape) else None
-        return ConstraintSpec(grammar, None if budget is None else self._budget(budget, start, bool(shape.callees)))
+        chosen = replace(spec, callees=self._choose_bindings(spec))
+        written = await self._write_what_can_be(chosen, start, tenant)
+
+        unenforced = {f"{spec.schema_param}.{keyword}" for keyword in written.dropped_from_answer}
+        for asked, attempted in zip(spec.callees, chosen.callees, strict=True):
+            if asked.strict is None and is_bound(attempted):
+                dropped = written.dropped_from_tools.get(asked.name)
+                if dropped is None:
+                    unenforced.add(TOOL_SCHEMA_PARAM)
+                else:
+                    unenforced.update(f"{TOOL_SCHEMA_PARAM}.{keyword}" for keyword in dropped)
+        strict_tools = frozenset(name for name, dropped in written.dropped_from_tools.items() if not dropped)
+        constraints = ConstraintSpec(written.grammar, self._budget(budget, start, bool(spec.callees)))
+        return Compiled(constraints, frozenset(unenforced), strict_tools)
+
+    def _choose_bindings(self, spec: OutputSpec) -> tuple[Callee, ...]:
+        """Leaves `strict` None on the tools to bind as far as can be, and unbinds those best left alone."""
+        order = KeyOrderCheck()
+        callees = []
+        for callee in spec.callees:
+            if callee.strict or callee.input_format:
+                callees.append(callee)
+            elif spec.must_call:  # Frameworks force a call to get structured output, and often leave `strict` out.
+                callees.append(replace(callee, strict=None))
+            elif callee.strict is None and self._family.calls and order.is_worth_binding(callee.parameters):
+                callees.append(callee)
+            else:
+                callees.append(unbound(callee))
+        return tuple(callees)
+
+    async def _write_what_can_be(self, spec: OutputSpec, start: Start, tenant: str) -> Written:
+        """A tool that isn't strict never fails a request. The first to break a worker is unbound, and then all are."""
+        is_first_failure = True
+        while needs_grammar(spec):
+            outcome = await self._write_once(spec, start, tenant)
+            if isinstance(outcome, Written):
+                return outcome
+            optional = {callee.name for callee in spec.callees if callee.strict is None and not callee.input_format}
+            if not (outcome.stage in optional or (outcome.stage == WHOLE and optional)):
+                raise _refusal_error(spec, outcome)
+            given_up = {outcome.stage} if is_first_failure and outcome.stage in optional else optional
+            callees = tuple(unbound(callee) if callee.name in given_up else callee for callee in spec.callees)
+            spec = replace(spec, callees=callees)
+            is_first_failure = False
+        return Written(None, frozenset(), {})
+
+    async def _write_once(self, spec: OutputSpec, start: Start, tenant: str) -> Outcome:
+        """The cached outcome, or that of a compilation which lasts as long as somebody waits for it."""
+        try:
+            description = repr((tenant, start, spec))
+        except RecursionError:
+            return Refusal(WHOLE, "it is nested too deeply")
+        if len(description) > MAX_SPEC_CHARACTERS:
+            return Refusal(WHOLE, f"a request's schemas and grammars may hold {MAX_SPEC_CHARACTERS >> 20} MiB in all")
+        key = hashlib.sha256(description.encode()).digest()
+        if key in self._cache:
+            return self._cache[key]
+        if key not in self._flights:
+            self._flights[key] = _Flight(detach(self._write_and_cache(key, spec, start, tenant)))
+        flight = self._flights[key]
+        flight.waiters += 1
+        try:
+            return await asyncio.shield(flight.task)
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                del self._flights[key]
+                flight.task.cancel()
+
+    async def _write_and_cache(self, key: bytes, spec: OutputSpec, start: Start, tenant: str) -> Outcome:
+        vocabulary = await asyncio.to_thread(lambda: self._vocabulary)
+        try:
+            result = await workers.run(WriteGrammar(vocabulary, self._family, spec, start), tenant)
+        except RecursionError:
+            result = Refusal(WHOLE, "it is nested too deeply")
+        outcome = Refusal(result.stage, result.reason) if isinstance(result, workers.Crash) else result
+        self._cache[key] = outcome
+        return outcome
 
     @cached_property
     def _added(self) -> dict[str, int]:
         return {token["content"]: token["id"] for token in json.loads(self._file.read_bytes())["added_tokens"]}
 
     @cached_property
-    def _spelling(self) -> Spelling:
-        ends = sorted(set(self._end_tokens) & set(self._added.values()))
-        table = LLTokenizer(self._file.read_text("utf-8"), eos_token=ends or None, slices=[])
-        return Spelling(table, self._added, self._family.markers)
+    def _vocabulary(self) -> Vocabulary:
+        end_tokens = sorted(set(self._end_tokens) & set(self._added.values()))
+        return Vocabulary(self._file, tuple(self._added.items()), tuple(end_tokens))
 
-    def _budget(self, tokens: int, start: Start, may_call: bool) -> Budget | None:
+    @cached_property
+    def _table(self) -> LLTokenizer:
+        return self._vocabulary.load()
+
+    def _budget(self, tokens: int | None, start: Start, may_call: bool) -> Budget | None:
+        """Even with no limit the engine needs one, to keep stop strings from firing inside reasoning."""
         reasoning = self._family.reasoning
-        if not reasoning or (start in (Start.NO_THINKING, Start.IN_MESSAGE) and not reasoning.channels):
+        if not reasoning:
             return None
+        frame = reasoning.channels
+        if start in (Start.NO_THINKING, Start.IN_MESSAGE) and not frame:
+            tokens = None
         endings = [reasoning.forced_close]
-        if (frame := reasoning.channels) and may_call:
+        if frame and may_call:
             endings.append(reasoning.close + frame.start + frame.role + frame.channel + call_channel(self._family))
-        marker_tokens = {marker: self._added[marker] for marker in reasoning.markers if marker in self._added}
-        is_open = start is Start.THINKING
-        return Budget(tokens, reasoning.openers, reasoning.closers, tuple(endings), marker_tokens, is_open, bool(frame))
-
-    def _write(self, order: _Order) -> str:
-        """Each part is tried alone first, so that a refusal can name it."""
-        shape = order.shape
-        param = shape.schema_param if shape.schema is not None else "grammar" if shape.gbnf is not None else "tools"
-        for callee in filter(_is_bound, shape.callees):
-            with _refusing(f"The tool {callee.name}", "tools"):
-                self._try(callee)
-        with _refusing(f"The {'schema' if shape.schema is not None else 'grammar'} in {param}", param):
-            rules = Rules(self._spelling)
-            if alone := answer(rules, shape):
-                rules.finish(alone)
-            rules = Rules(self._spelling)
-            return rules.finish(reply(rules, self._family, shape, order.start))
-
-    def _try(self, callee: Callee) -> None:
-        rules = Rules(self._spelling)
-        rules.finish(rules.json(parameters(callee)))
-        if self._family.calls:
-            rules.finish(call_body(rules, self._family.calls, callee))
+        return Budget(
+            tokens=tokens,
+            openers=reasoning.openers,
+            closers=reasoning.closers,
+            endings=tuple(endings),
+            marker_tokens={marker: self._added[marker] for marker in reasoning.markers if marker in self._added},
+            is_open=start is Start.THINKING,
+            reopens=bool(frame),
+        )
 
 
-def _is_bound(callee: Callee) -> bool:
-    return bool(callee.strict) or bool(callee.input_format and callee.input_format.type == "grammar")
+def _size(outcome: Outcome) -> int:
+    """About how many bytes a cache entry holds."""
+    overhead = 1024
+    if isinstance(outcome, Refusal):
+        return overhead
+    return overhead + len(outcome.grammar or "") + 256 * len(outcome.dropped_from_tools)
 
 
-def _binds(shape: OutputSpec) -> bool:
-    limits_calls = shape.must_call or shape.is_subset or (bool(shape.callees) and shape.max_calls is not None)
-    return limits_calls or shape.schema is not None or shape.gbnf is not None or any(map(_is_bound, shape.callees))
-
-
-@contextmanager
-def _refusing(what: str, param: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise ApiError(f"{what} can't be enforced: it is nested too deeply.", param) from None
-    except ValueError as error:
-        raise ApiError(f"{what} can't be enforced: {str(error).rstrip('.')}.", param) from None
+def _refusal_error(spec: OutputSpec, refusal: Refusal) -> ApiError:
+    if refusal.stage not in (ANSWER, WHOLE):
+        param = "tools"
+        subject = f"The tool {refusal.stage}"
+    elif spec.schema is not None:
+        param = spec.schema_param
+        subject = f"The schema in {param}"
+    elif spec.pattern is not None:
+        param = spec.schema_param
+        subject = f"The grammar in {param}"
+    else:
+        param = "tools" if spec.gbnf is None else "grammar"
+        subject = f"The grammar in {param}"
+    return ApiError(f"{subject} can't be enforced: {refusal.reason}.", param)

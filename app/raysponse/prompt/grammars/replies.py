@@ -1,15 +1,14 @@
-"""A whole reply: reasoning whose words are free, and then an answer or calls."""
+"""The grammar of a whole reply: reasoning whose words are free, and then an answer or calls."""
 
 import re
 from enum import Enum, auto
-
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from raysponse.core.request.output_spec import OutputSpec
 from raysponse.formats.spelling.family import Family
 from raysponse.formats.spelling.syntax import Channels, ReasoningSyntax
 from raysponse.prompt.grammars.calls import calls, prose
-from raysponse.prompt.grammars.rules import ANY_TEXT, Rules, Unenforceable, either, join, optional
+from raysponse.prompt.grammars.inputs import InputGrammar
+from raysponse.prompt.grammars.rules import ANY_TEXT, Rules, either, join, optional
 from raysponse.prompt.grammars.tidy import tidy
 
 _GAP = r"/[ \n]{1,2}/?"
@@ -26,7 +25,8 @@ class Start(Enum):
 
 def start_after(prompt_end: str, family: Family, thinking: bool | None) -> Start:
     reasoning = family.reasoning
-    if frame := _frame(family):
+    frame = _frame(family)
+    if frame:
         last = re.split("|".join(map(re.escape, (frame.start, *frame.ends))), prompt_end)[-1]
         header, has_body, _ = last.partition(frame.message)
         if has_body and frame.channel in header:
@@ -38,32 +38,39 @@ def start_after(prompt_end: str, family: Family, thinking: bool | None) -> Start
     return Start.MAY_THINK
 
 
-def answer(rules: Rules, shape: OutputSpec) -> str:
-    """Empty where the answer is free."""
-    if shape.schema is not None:
-        return rules.json(tidy(shape.schema))
-    if shape.gbnf is None:
-        return ""
-    try:
-        return rules.nest(gbnf_to_lark(shape.gbnf))
-    except Exception as error:  # The converter raises bare exceptions too.
-        raise Unenforceable(str(error).partition("\n")[0]) from None
+def answer_grammar(spec: OutputSpec) -> InputGrammar | None:
+    """The grammar that the client wrote for the answer, if no schema decides that."""
+    source = spec.gbnf if spec.pattern is None else spec.pattern
+    return None if source is None or spec.schema is not None else InputGrammar(source)
 
 
-def reply(rules: Rules, family: Family, shape: OutputSpec, start: Start) -> str:
-    if frame := _frame(family):
-        return _messages(rules, family, frame, shape, start)
-    syntax, bound = family.calls, answer(rules, shape)
-    text = "" if bound or shape.must_call else prose(rules, syntax) if syntax else ANY_TEXT
-    options = [] if shape.must_call else [bound or text]
-    if syntax and shape.callees:
-        options.append(calls(rules, syntax, shape.callees, shape.max_calls, text))
+def answer(rules: Rules, spec: OutputSpec) -> str:
+    """The expression for the answer. It is empty where the answer is free."""
+    if spec.schema is not None:
+        return rules.json(tidy(spec.schema))
+    grammar = answer_grammar(spec)
+    return rules.rule(grammar.write(rules, in_json=False)) if grammar else ""
+
+
+def reply(rules: Rules, family: Family, spec: OutputSpec, start: Start) -> str:
+    frame = _frame(family)
+    if frame:
+        return _messages(rules, family, frame, spec, start)
+    syntax = family.calls
+    bound = answer(rules, spec)
+    text = ""
+    if not (bound or spec.must_call):
+        text = prose(rules, syntax) if syntax else ANY_TEXT
+    options = [] if spec.must_call else [bound or text]
+    if syntax and spec.callees:
+        options.append(calls(rules, syntax, spec.callees, spec.max_calls, text))
     body = rules.rule(either(options))
     if not family.reasoning or start is Start.NO_THINKING:
         return body
-    thought = _thought(rules, family.reasoning, syntax.openers if syntax and shape.callees else ())
+    thought = _thought(rules, family.reasoning, syntax.openers if syntax and spec.callees else ())
     wrapped = [body]
-    if marks := family.reasoning.answer:
+    marks = family.reasoning.answer
+    if marks:
         wrapped.append(join(rules.markup(marks.open), _GAP, body, optional(rules.markup(marks.close))))
     after_opener = join(thought, _GAP, either(wrapped))
     if start is Start.THINKING:
@@ -74,28 +81,35 @@ def reply(rules: Rules, family: Family, shape: OutputSpec, start: Start) -> str:
 
 
 def _thought(rules: Rules, reasoning: ReasoningSyntax, call_openers: tuple[str, ...]) -> str:
-    """It holds no call, since the parser takes one that ends the output for real."""
+    """Reasoning and its closer. It holds no call, since the parser takes one that ends the output for real."""
     words = rules.without(ANY_TEXT, (*reasoning.closers, *call_openers))
     return either(rules.until(words, closer) for closer in reasoning.closers)
 
 
-def _messages(rules: Rules, family: Family, frame: Channels, shape: OutputSpec, start: Start) -> str:
-    markup, words, bound = rules.markup, rules.without(ANY_TEXT, frame.markers), answer(rules, shape)
+def _messages(rules: Rules, family: Family, frame: Channels, spec: OutputSpec, start: Start) -> str:
+    """A reply that is a series of messages on channels, as in Harmony."""
+    markup = rules.markup
+    words = rules.without(ANY_TEXT, frame.markers)
+    bound = answer(rules, spec)
     onward = frame.ends[0] + frame.start + frame.role
     rest = rules.until(words, onward)
-    options, call = [], ""
-    if not shape.must_call:
+    options = []
+    call = ""
+    if not spec.must_call:
         options.append(join(markup(frame.channel, frame.answer, frame.message), bound or words))
-    if family.calls and shape.callees:
-        call = calls(rules, family.calls, shape.callees, shape.max_calls)
+    if family.calls and spec.callees:
+        call = calls(rules, family.calls, spec.callees, spec.max_calls)
         preamble = join(markup(frame.channel, call_channel(family), frame.message), rest)
-        options.append(call if bound or shape.must_call else join(optional(preamble), call))
+        options.append(call if bound or spec.must_call else join(optional(preamble), call))
     if start is Start.IN_MESSAGE:
-        return either([*([] if shape.must_call else [bound or words]), *([join(markup(onward), call)] if call else [])])
+        continuations = [] if spec.must_call else [bound or words]
+        if call:
+            continuations.append(join(markup(onward), call))
+        return either(continuations)
+    if start is Start.NO_THINKING:
+        return either(options)
     thoughts = f"({join(markup(frame.channel, frame.reasoning, frame.message), rest)})*"
-    return join(
-        rest if start is Start.THINKING else "", "" if start is Start.NO_THINKING else thoughts, either(options)
-    )
+    return join(rest if start is Start.THINKING else "", thoughts, either(options))
 
 
 def call_channel(family: Family) -> str:

@@ -1,6 +1,7 @@
-"""A grammar in llguidance's Lark, while it is written.
+"""A builder for grammars in llguidance's Lark.
 
-Its lexer is greedy and never steps back. So literals are kept apart, and free text shares a lexeme with what ends it.
+llguidance's lexer is greedy and never steps back. So literals are kept apart, and free text shares a lexeme
+with what ends it.
 """
 
 import json
@@ -13,7 +14,8 @@ from raysponse.core.wire import JsonDict
 
 ANY_TEXT = "/(?s:.*)/"
 # With no whitespace to skip, JSON shares the lexemes of the grammar around it, so that the two can begin alike.
-COMMA, COLON = ", ?", ": ?"
+COMMA = ", ?"
+COLON = ": ?"
 _JSON_STYLE = {
     "whitespace_flexible": False,
     "item_separator": COMMA,
@@ -23,7 +25,7 @@ _JSON_STYLE = {
 
 
 class Unenforceable(ValueError):
-    """The message says why, as a clause."""
+    """No grammar can hold the output to this. The message says why, as a clause."""
 
 
 class Spelling:
@@ -41,13 +43,12 @@ class Spelling:
 
 
 class Rules:
-    """Methods return expressions, which are empty where there is nothing to write."""
+    """A grammar that is being written. Methods return expressions, which are empty where there is nothing to write."""
 
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
         self._lines: list[str] = []
         self._names: dict[tuple[str, str, str], str] = {}
-        self._nested: list[JsonDict] = []
         self._count = 0
 
     def name(self, prefix: str = "r") -> str:
@@ -65,10 +66,6 @@ class Rules:
 
     def json(self, schema: JsonDict) -> str:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
-
-    def nest(self, lark: str) -> str:
-        self._nested.append({"name": (name := self.name("g")), "lark_grammar": lark})
-        return f"@{name}"
 
     def markup(self, *texts: str) -> str:
         tokens = self._spelling.tokens
@@ -89,19 +86,27 @@ class Rules:
         return join(self.terminal(lexeme), self.markup(*rest)) if rest else self._named("r", lexeme, "[lazy]")
 
     def finish(self, start: str) -> str:
+        """The whole grammar, which llguidance has validated. That can crash, so only a worker calls this."""
         lark = "\n".join([f"start: {start}", *self._lines])
-        grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *self._nested]})
-        if error := LLMatcher.validate_grammar(grammar, self._spelling.table):
-            first, *rest = error.splitlines()
-            reason = " ".join([first, *(line.removeprefix("error: ") for line in rest if line.startswith("error: "))])
-            raise Unenforceable(re.sub(r"^at \d+\(\d+\): ", "", reason)[:500])
+        grammar = json.dumps({"grammars": [{"lark_grammar": lark}]})
+        error = LLMatcher.validate_grammar(grammar, self._spelling.table)
+        if error:
+            raise Unenforceable(explain(error))
         return grammar
 
     def _named(self, prefix: str, body: str, options: str = "") -> str:
-        if (key := (prefix, body, options)) not in self._names:
+        key = (prefix, body, options)
+        if key not in self._names:
             self._names[key] = self.name(prefix)
             self.define(self._names[key] + options, body)
         return self._names[key]
+
+
+def explain(error: str) -> str:
+    """llguidance's error as a clause, without its listing of our grammar."""
+    first, *rest = error.splitlines()
+    details = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join([first, *details]))[:500]
 
 
 def literal(text: str) -> str:
@@ -117,7 +122,8 @@ def join(*parts: str) -> str:
 
 
 def either(options: Iterable[str]) -> str:
-    if not (distinct := list(dict.fromkeys(option or '""' for option in options))):
+    distinct = list(dict.fromkeys(option or '""' for option in options))
+    if not distinct:
         raise Unenforceable("a part of it admits no value")
     return f"({' | '.join(distinct)})"
 
@@ -127,8 +133,13 @@ def optional(part: str) -> str:
 
 
 def repeat(item: str, separator: str, least: int = 1, most: int | None = None, first: str = "") -> str:
+    """Items with separators between them. `first` stands in for the first item where that is spelled otherwise."""
     if most == 0:
         return ""
-    more = "" if most == 1 else f"({join(separator, item)}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+    more = ""
+    if most != 1:
+        least_more = max(least - 1, 0)
+        most_more = "" if most is None else most - 1
+        more = f"({join(separator, item)}){{{least_more},{most_more}}}"
     some = join(first or item, more)
     return some if least else optional(some)

@@ -1,12 +1,11 @@
-"""A strict tool's schema, taken apart for the notations that llguidance doesn't know. It has found the schema valid."""
+"""Helpers that take a tidy, valid schema apart, for the notations of arguments that llguidance doesn't know."""
 
 import json
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import unquote
 
 from raysponse.core.wire import JsonDict
 from raysponse.prompt.grammars.rules import ANY_TEXT, Unenforceable, literal, regex
+from raysponse.prompt.grammars.tidy import follow_pointer
 
 _KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -30,10 +29,12 @@ def branches(schema: Schema, root: JsonDict) -> Iterator[JsonDict]:
     own = {} if schema is True else {key: value for key, value in schema.items() if key in _BINDING}
     if "$ref" in own:
         only(own, "$ref")
-        yield from branches(_resolve(own["$ref"], root), root)
-    elif options := own.get("anyOf") or own.get("oneOf"):  # llguidance takes oneOf only where its options are disjoint.
-        only(own, "anyOf" if "anyOf" in own else "oneOf")
-        yield from (branch for option in options for branch in branches(option, root))
+        yield from branches(follow_pointer(own["$ref"], root), root)
+    elif "anyOf" in own or "oneOf" in own:  # llguidance takes oneOf only where its options are disjoint.
+        keyword = "anyOf" if "anyOf" in own else "oneOf"
+        only(own, keyword)
+        for option in own[keyword]:
+            yield from branches(option, root)
     elif "allOf" in own:
         only(own, *(["allOf"] if len(own["allOf"]) == 1 else []))
         yield from branches(own["allOf"][0], root)
@@ -58,8 +59,10 @@ def raw_string(branch: JsonDict) -> str:
     parts = []
     if branch.keys() & {"minLength", "maxLength"}:
         parts.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
-    if pattern := branch.get("pattern"):
-        before, after = ("" if anchor in pattern.replace("[^", "") else ANY_TEXT for anchor in "^$")
+    pattern = branch.get("pattern")
+    if pattern:
+        before = "" if "^" in pattern.replace("[^", "") else ANY_TEXT
+        after = "" if "$" in pattern else ANY_TEXT
         parts.append(f"({before} {regex(pattern)} {after})")
     return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
@@ -73,7 +76,9 @@ def standalone(part: JsonDict, root: JsonDict) -> JsonDict:
 
 
 def only(schema: JsonDict, *keywords: str) -> None:
-    if others := sorted(schema.keys() - set(keywords)):
+    """Refuses a schema that has any other keyword."""
+    others = sorted(schema.keys() - set(keywords))
+    if others:
         raise Unenforceable(f"this model doesn't write arguments as JSON, and its notation can't keep {others[0]} here")
 
 
@@ -81,22 +86,11 @@ def _typed(own: JsonDict) -> Iterator[JsonDict]:
     stated = own.get("type", list(_KEYWORDS))
     kinds = [stated] if isinstance(stated, str) else stated
     if not own.keys() & {"const", "enum"}:
-        yield from ({"type": kind} | {key: own[key] for key in own if key in _KEYWORDS[kind]} for kind in kinds)
+        for kind in kinds:
+            yield {"type": kind} | {key: own[key] for key in own if key in _KEYWORDS[kind]}
         return
     only(own, "type", "const" if "const" in own else "enum")
     for value in [own["const"]] if "const" in own else own["enum"]:
         kind = _TYPES.get(type(value), "null")
         if kind in kinds or (kind == "integer" and "number" in kinds):
             yield {"type": kind, "const": value}
-
-
-def _resolve(reference: str, root: JsonDict) -> Any:
-    target: Any = root
-    try:
-        if reference.partition("/")[0] != "#":
-            raise LookupError
-        for step in unquote(reference).split("/")[1:]:
-            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-    except LookupError:
-        raise Unenforceable(f"the reference {reference} is not a path in the schema") from None
-    return target
