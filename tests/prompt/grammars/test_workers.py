@@ -77,7 +77,7 @@ async def until_workers(count):
         (OutputSpec(schema=nested(5000)), "json_schema", "too deeply"),
         (OutputSpec(schema={"const": "a" * (5 << 20)}), "json_schema", "4 MiB"),
         (pattern(TERMINALS, "lark"), "shape", "more than 64 deep"),
-        (OutputSpec(gbnf="root ::= y\ny ::= y y y | y y | ."), "grammar", "ambiguous"),
+        (OutputSpec(gbnf="root ::= y\ny ::= y y y y y | y y y y | y y y | y y | ."), "grammar", "ambiguous"),
         (OutputSpec(gbnf=RULES), "grammar", "too deeply"),
         (SLOW, "shape", "4 seconds|too large"),
     ],

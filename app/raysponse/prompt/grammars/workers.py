@@ -65,7 +65,8 @@ class _Stage:
 class _Worker:
     """The parent's handle on one process. It is tied to no event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: str) -> None:
+        self.tenant = tenant  # The last to use it.
         self._socket, theirs = socket.socketpair()
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),  # Ray extends the path at run time.
@@ -126,7 +127,7 @@ class _Slots:
 
 
 _SLOTS = RunVar[_Slots]("grammar_slots")
-_IDLE: list[_Worker] = []  # Shared by all the models of a process.
+_IDLE: list[_Worker] = []  # Oldest first. All the models of a process share them.
 
 
 async def run(task: Task[Result], tenant: str) -> Result | Crash:
@@ -136,15 +137,15 @@ async def run(task: Task[Result], tenant: str) -> Result | Crash:
     try:
         async with asyncio.timeout(WAIT_LIMIT_S) as waiting, slots.share(tenant), slots.total:
             waiting.reschedule(None)
-            result: Result | Crash = await _run_now(pickle.dumps(task))
+            result: Result | Crash = await _run_now(pickle.dumps(task), tenant)
             return result
     except TimeoutError:
         message = "Too many schemas and grammars are waiting to be compiled. Try again shortly."
         raise ApiError(message, code="rate_limit_exceeded", status=429) from None
 
 
-async def _run_now(task: bytes) -> Any:
-    worker = _take_worker()
+async def _run_now(task: bytes, tenant: str) -> Any:
+    worker = _take_worker(tenant)
     is_reusable = False
     try:
         async with asyncio.timeout(WAIT_LIMIT_S):
@@ -154,19 +155,26 @@ async def _run_now(task: bytes) -> Any:
     except TimeoutError:
         raise unavailable("The server is too busy to compile a grammar. Try again.") from None
     finally:
-        if is_reusable and len(_IDLE) < MAX_IDLE_WORKERS:
+        if is_reusable:
             _IDLE.append(worker)
         else:
             worker.kill()
+        if len(_IDLE) > MAX_IDLE_WORKERS:
+            _IDLE.pop(0).kill()
 
 
-def _take_worker() -> _Worker:
-    while _IDLE:
-        worker = _IDLE.pop()
-        if worker.is_alive:
-            return worker
+def _take_worker(tenant: str) -> _Worker:
+    """A worker changes tenants only when the pool is full, so one who crashes workers can't leave the rest cold."""
+    for worker in [worker for worker in _IDLE if not worker.is_alive]:
+        _IDLE.remove(worker)
         worker.kill()
-    return _Worker()
+    own = [worker for worker in _IDLE if worker.tenant == tenant]
+    if not own and len(_IDLE) < MAX_IDLE_WORKERS:
+        return _Worker(tenant)
+    worker = own[-1] if own else _IDLE[0]
+    _IDLE.remove(worker)
+    worker.tenant = tenant
+    return worker
 
 
 def serve() -> None:

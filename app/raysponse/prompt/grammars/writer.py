@@ -20,7 +20,7 @@ from raysponse.prompt.grammars.rules import Rules, Spelling, Unenforceable, expl
 
 MAX_GRAMMAR_BYTES = 2 << 20  # A grammar travels with each job, and replicas cache it.
 CACHED_VOCABULARIES = 4
-TRIAL_BYTES = 200
+TRIAL_BYTES = 256
 TRIAL_LIMIT_S = 2.0
 
 # The stages of the task. Any other stage is a tool's name, which holds no space.
@@ -119,9 +119,9 @@ class _Writer:
         spec = replace(spec, callees=tuple(callees))
 
         self._begin(ANSWER)
-        dropped: frozenset[str] = frozenset()
+        dropped_from_answer: frozenset[str] = frozenset()
         if spec.schema is not None and not spec.schema_is_strict:
-            schema, dropped = loosen(spec.schema, self._try_json)
+            schema, dropped_from_answer = loosen(spec.schema, self._try_json)
             spec = replace(spec, schema=schema)
         self._try_answer(spec)
 
@@ -131,7 +131,7 @@ class _Writer:
             rules = Rules(self._spelling)
             grammar = rules.finish(reply(rules, self._family, spec, start))
             self._start_matcher(grammar)
-        return Written(grammar, dropped, dropped_from_tools)
+        return Written(grammar, dropped_from_answer, dropped_from_tools)
 
     def _begin(self, stage: str) -> None:
         self.stage = stage
@@ -195,7 +195,7 @@ class _Writer:
         written = 0
         while written < TRIAL_BYTES:
             allowed = bytearray(matcher.compute_logit_bias())
-            if time.process_time() > deadline or "items" in matcher.get_error().partition("\n")[0]:
+            if time.process_time() > deadline:
                 raise Unenforceable("it is too ambiguous to follow at the speed of a reply")
             for end in ends:
                 allowed[end] = 0
