@@ -35,7 +35,8 @@ SCHEMA = {
 }
 VALIDATE = jsonschema.Draft202012Validator(SCHEMA).validate
 ARGUMENTS = {"port": 'a"\n', "days": 12, "unit": None, "either": 7, "stops": [{"at": "é", "next": {"wet": True}}]}
-TIDE, LOOSE = Callee("tide", SCHEMA, strict=True), Callee("tide_log", {"type": "crab"})
+TIDE = Callee("tide", SCHEMA, strict=True)
+LOOSE = Callee("tide_log", {"type": "crab"})
 PATCH = r"""
 start: "*** Begin" LF hunk+ "*** End" LF?  // A comment.
 hunk: "*** Add: " path LF line+
@@ -54,6 +55,11 @@ def custom(definition, syntax="lark"):
 
 def forced(*callees, most=1):
     return OutputSpec(callees, must_call=True, max_calls=most)
+
+
+def answer_header(family):
+    frame = family.calls.channels
+    return frame.channel + frame.answer + frame.message if frame else ""
 
 
 DISTINCT = {(family.reasoning, family.calls): family for family in FAMILIES}.values()
@@ -92,7 +98,8 @@ def test_a_schema_binds_the_answer_after_the_budget(model):
 
 
 def test_auto_leaves_text_free_and_binds_a_strict_call(model):
-    spec, header = OutputSpec((TIDE, LOOSE)), "<|channel|>final<|message|>" if model.family.calls.channels else ""
+    spec = OutputSpec((TIDE, LOOSE))
+    header = answer_header(model.family)
     assert model.admits(spec, header + "High <b>tide</b> {now}.")
     assert model.admits(spec, model.written("tide", ARGUMENTS))
     assert model.admits(spec, model.written("tide_log", {"any": [1, {"b": None}], "more": "x"}))
@@ -104,10 +111,8 @@ def test_auto_leaves_text_free_and_binds_a_strict_call(model):
 
 
 def test_with_tools_and_a_schema_it_calls_or_answers(model):
-    spec, header = (
-        OutputSpec((TIDE,), schema=SCHEMA),
-        "<|channel|>final<|message|>" if model.family.calls.channels else "",
-    )
+    spec = OutputSpec((TIDE,), schema=SCHEMA)
+    header = answer_header(model.family)
     assert model.admits(spec, model.written("tide", ARGUMENTS))
     assert model.admits(spec, header + '{"days": 1,"either": true}')
     assert not model.admits(spec, header + '{"days":  1,"either": true}')
@@ -186,7 +191,7 @@ def test_a_family_that_reasons_always_has_a_budget(named):
 
 def test_nothing_to_enforce_costs_nothing(named):
     model = named("qwen3")
-    assert model.guide(OutputSpec((LOOSE,)), "<think></think>\n", thinking=None, budget=9).mask is None
+    assert model.guide(OutputSpec((LOOSE,)), "<think></think>\n", thinking=None, budget=9) is None
     assert model.grammars.token_bytes(model.encode("é")[0]) == b"\xc3"
 
 

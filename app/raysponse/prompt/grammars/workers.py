@@ -32,7 +32,7 @@ MAX_IDLE_WORKERS = 3
 CPU_LIMIT_S = 4.0  # Processor time, so that a busy machine doesn't make a good grammar look bad.
 WAIT_LIMIT_S = 30.0  # For a worker to be free, and again for it to answer.
 MEMORY_LIMIT_BYTES = 256 << 20  # Beyond what the worker holds once it has loaded the tokenizer.
-STACK_BYTES = 1 << 20  # An ordinary thread has 8 MiB, so what fits here is safe on a replica's threads.
+STACK_BYTES = 1 << 20  # A replica compiles on threads of 8 MiB, and llguidance's own have 2 MiB.
 
 _LENGTH = struct.Struct("!Q")
 
