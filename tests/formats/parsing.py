@@ -32,11 +32,14 @@ def call(name, arguments, complete=True):
 
 
 def fold(deltas):
-    items, opened, text = [], None, ""
+    items = []
+    opened = None
+    text = ""
     for delta in deltas:
         assert (opened is None) == isinstance(delta, Open)
         if isinstance(delta, Open):
-            opened, text = delta, ""
+            opened = delta
+            text = ""
         elif isinstance(delta, Append):
             assert delta.text
             text += delta.text
@@ -69,10 +72,7 @@ def family(calls, reasoning=syntaxes.THINK):
 THINKING = {"HARMONY": syntaxes.HARMONY_THINK, "GEMMA4": syntaxes.GEMMA4_THINK, "GRANITE": syntaxes.GRANITE_THINK}
 THINKING |= {"MISTRAL": syntaxes.MISTRAL_THINK, "MISTRAL_OLD": syntaxes.GRANITE33_THINK}
 THINKING |= {"MUSE": syntaxes.MUSE_THINK, "KIMI_K3": syntaxes.KIMI_K3_THINK, "MINIMAX_M3": syntaxes.MINIMAX_M3_THINK}
-FAMILIES = {
-    name: family(calls, THINKING.get(name, syntaxes.THINK))
-    for constant, calls in vars(syntaxes).items()
-    if (name := constant.removesuffix("_CALLS")) != constant
-}
+SYNTAXES = {name.removesuffix("_CALLS"): calls for name, calls in vars(syntaxes).items() if name.endswith("_CALLS")}
+FAMILIES = {name: family(calls, THINKING.get(name, syntaxes.THINK)) for name, calls in SYNTAXES.items()}
 QWEN3 = FAMILIES["HERMES"]
 HERMES = family(syntaxes.HERMES_CALLS, None)

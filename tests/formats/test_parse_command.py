@@ -43,7 +43,8 @@ def test_the_documented_plugins_work_from_files(tmp_path):
 
 def test_an_entry_point_is_found(tmp_path):
     (tmp_path / "acme.py").write_text(FAMILY.replace("register(ACME)", ""))
-    (metadata := tmp_path / "acme-1.dist-info").mkdir()
+    metadata = tmp_path / "acme-1.dist-info"
+    metadata.mkdir()
     (metadata / "METADATA").write_text("Name: acme\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[raysponse.parsers]\nacme = acme:ACME\n")
     assert parse(tmp_path, [ACME])[0] == [ACME_ITEMS]
