@@ -14,4 +14,7 @@ RUN useradd --create-home --uid 1000 raysponse
 USER 1000
 WORKDIR /home/raysponse
 EXPOSE 8000
+# A container must listen on all of its addresses, so this stops with an error unless it is given a key:
+#   docker run -p 8000:8000 -e RAYSPONSE_API_KEY=KEY raysponse
+# For no key, publish the port to this machine alone: -p 127.0.0.1:8000:8000 -e RAYSPONSE_ALLOW_NO_API_KEY=1
 CMD ["raysponse", "serve", "HuggingFaceTB/SmolLM2-360M-Instruct", "--host", "0.0.0.0"]

@@ -1,5 +1,5 @@
 # Two models on a cluster that starts with no GPU node: `serve deploy configs/gpu.yaml`. It has not run on GPUs.
-http_options: {host: 0.0.0.0, port: 8000}
+http_options: {host: 127.0.0.1, port: 8000}  # 0.0.0.0 needs RAYSPONSE_API_KEY on the head node.
 
 applications:
   - name: raysponse

@@ -5,11 +5,12 @@ metadata:
   name: raysponse
 spec:
   serveConfigV2: |
-    http_options: {host: 0.0.0.0, port: 8000}
+    http_options: {host: 0.0.0.0, port: 8000}  # The secret holds the API key that this needs.
     applications:
       - name: raysponse
         import_path: raysponse.deployments.graph:build
         args:
+          retention_scope: store  # The database is this app's alone, and each new image brings a new cluster.
           models:
             - model: HuggingFaceTB/SmolLM3-3B
               device: cuda

@@ -1,6 +1,6 @@
 # A large model over the eight GPUs of one machine: `serve deploy configs/vllm.yaml`. It has not run.
 # Every node needs `pip install 'raysponse[vllm]'`.
-http_options: {host: 0.0.0.0, port: 8000}
+http_options: {host: 127.0.0.1, port: 8000}  # 0.0.0.0 needs RAYSPONSE_API_KEY on the head node.
 
 applications:
   - name: raysponse

@@ -9,10 +9,11 @@ from raysponse.api.transport.http import RETRY_AFTER_S
 from raysponse.engine.admission import OVERDRAFT
 
 from .config.installation import Installation
+from .config.nodes import HEAD_RESOURCE
 from .config.placement import bundles, place
 from .config.schema import AppConfig, ModelConfig, StageConfig
 from .config.validation import validated
-from .ingress import IngressReplica
+from .ingress import INGRESS, IngressReplica, listening_host
 from .model import ModelReplica
 from .parser import ParserReplica
 from .replica import ENVIRONMENT
@@ -20,7 +21,8 @@ from .routing import CacheRouter
 from .scaling import model_policy
 from .vllm_model import VllmReplica
 
-DRAIN_S, SURGE_PERCENT = 600, 25
+GRACEFUL_SHUTDOWN_S = 600
+SURGE_PERCENT = 25
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -28,14 +30,15 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Application:
-    """Tests and benchmarks bring a replica with a scripted model."""
+    """The application around a class of model replica. Tests and benchmarks bring one with a scripted model."""
     installation = Installation.of(args)
+    installation.check_exposure(listening_host())  # The ingress does so too, but only once models are loading.
     models = [_model(VllmReplica if model.engine == "vllm" else model_replica, model, args) for model in args.models]
     # An ingress has one call under way while calls are quick, so this target means a parser that is always busy.
     parser = _deployment(ParserReplica, "parser", args.parser, {"target_ongoing_requests": 1})
     parser = parser.options(max_ongoing_requests=16)
     stage = _beside_store(args.ingress, installation)
-    ingress = _deployment(IngressReplica, "ingress", stage, {"target_ongoing_requests": 256}).options(
+    ingress = _deployment(IngressReplica, INGRESS, stage, {"target_ongoing_requests": 256}).options(
         max_ongoing_requests=4096,
         max_queued_requests=1024,
         backpressure_config={"status_code": 429, "retry_after_s": RETRY_AFTER_S},
@@ -45,10 +48,10 @@ def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Applic
 
 
 def _beside_store(ingress: StageConfig, installation: Installation) -> StageConfig:
-    """A SQLite file is on one machine, so all that use it stay on the head node."""
-    if installation.store.get_backend_name() != "sqlite":
+    """The ingress's settings, pinned to the head node if the store is a SQLite file there."""
+    if not installation.has_sqlite_store:
         return ingress
-    resources = ingress.ray_actor_options.get("resources", {}) | {"node:__internal_head__": 0.001}
+    resources = ingress.ray_actor_options.get("resources", {}) | {HEAD_RESOURCE: 0.001}
     return ingress.model_copy(update={"ray_actor_options": ingress.ray_actor_options | {"resources": resources}})
 
 
@@ -76,13 +79,14 @@ def _deployment(replica: type, name: str, stage: StageConfig, scaling: dict[str,
     # Ray's default of one CPU each would not fit a laptop.
     actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, **stage.ray_actor_options}
     runtime = actor.get("runtime_env", {})
+    actor["runtime_env"] = runtime | {"env_vars": ENVIRONMENT | runtime.get("env_vars", {})}
     return serve.deployment(replica).options(
         name=name,
         autoscaling_config=scaling | {"min_replicas": 1, "max_replicas": max_replicas} | stage.autoscaling,
-        ray_actor_options=actor | {"runtime_env": runtime | {"env_vars": ENVIRONMENT | runtime.get("env_vars", {})}},
+        ray_actor_options=actor,
         logging_config={"enable_access_log": False},
         max_constructor_retry_count=2,
         health_check_period_s=2,  # This is also how soon a dead replica is replaced.
-        graceful_shutdown_timeout_s=DRAIN_S,
+        graceful_shutdown_timeout_s=GRACEFUL_SHUTDOWN_S,
         max_surge_percent=SURGE_PERCENT,
     )

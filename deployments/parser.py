@@ -9,6 +9,8 @@ from .replica import show_logs
 
 
 class ParserReplica:
+    """Turns batches of model output into deltas."""
+
     def __init__(self, config: AppConfig) -> None:
         show_logs()
         REGISTRY.load(config.plugins)

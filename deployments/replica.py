@@ -18,5 +18,6 @@ ENVIRONMENT = {
 def show_logs() -> None:
     """Send our log where Serve sends its own: to the replica's file, the dashboard and the terminal."""
     serve_logger = logging.getLogger("ray.serve")
-    logger.handlers, logger.propagate = serve_logger.handlers, False
+    logger.handlers = serve_logger.handlers
+    logger.propagate = False
     logger.setLevel(serve_logger.level)

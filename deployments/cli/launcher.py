@@ -4,7 +4,6 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import psutil
 import ray
 from ray import serve
 from ray.serve._private.api import serve_start  # What `serve run` calls; no public function takes a whole config.
+from ray.serve._private.constants import SERVE_DEFAULT_APP_NAME
 from ray.serve.config import gRPCOptions
 from ray.serve.schema import ServeDeploySchema
 from rich.console import Console
@@ -20,40 +20,58 @@ from raysponse.core.errors import StartupError
 from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
-from ..config.installation import Installation
-from ..config.schema import AppConfig
+from ..config.schema import AppConfig, ModelConfig
 from ..remote import reason
-from .preflight import check_address, check_memory, check_store, check_vllm
+from .preflight import check_address, check_installation, check_memory, check_vllm, checked_apps
+from .serve_file import our_applications
+from .watchdog import start_watchdog
 
 DASHBOARD_PORT = 8265
 OBJECT_STORE_BYTES = 256 << 20  # Jobs and chunks travel by gRPC. Ray's default would claim a third of the memory.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def launch(document: JsonDict, apps: Sequence[AppConfig], console: Console) -> None:
-    config, models = ServeDeploySchema.model_validate(document), []
-    for app in apps:
-        check_store(Installation.of(app).store)
-        models += app.models
-    host, port = config.http_options.host, config.http_options.port
+def launch(document: JsonDict, console: Console) -> None:
+    """Serve until a stop signal comes."""
+    apps = _apps_by_name(document)
+    config = ServeDeploySchema.model_validate(document)
+    host = config.http_options.host
+    port = config.http_options.port
+    for name, app in apps.items():
+        check_installation(name, app, host)
     check_address(host, port)
-    fetched = []
-    for model in models:
-        check_vllm(model)
-        console.print(f"Fetching {model.model}")
-        fetched.append((model, ModelSource.fetch(model.model, model.revision, weights=model.warm_replicas > 0)))
-    check_memory([(model, files) for model, files in fetched if model.warm_replicas])
+    _fetch_models([model for app in apps.values() for model in app.models], console)
+    watchdog = start_watchdog()
     try:
         dashboard = _start(config, console)
         _wait_until_running(config, console)
         console.print(f"Dashboard: http://{dashboard}  (its token is in {Path.home() / '.ray' / 'auth_token'})")
-        console.print(f"API:       http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        url_host = f"[{host}]" if ":" in host else host
+        console.print(f"API:       http://{url_host}:{port}/v1")
         while True:
             signal.pause()
     except KeyboardInterrupt:
         console.print("Stopping")
     finally:
         _stop()
+        watchdog.wait()
+
+
+def _apps_by_name(document: JsonDict) -> dict[str, AppConfig]:
+    apps = checked_apps(document)
+    names = [application.get("name", SERVE_DEFAULT_APP_NAME) for application in our_applications(document)]
+    return dict(zip(names, apps, strict=True))
+
+
+def _fetch_models(models: list[ModelConfig], console: Console) -> None:
+    warm = []
+    for model in models:
+        check_vllm(model)
+        console.print(f"Fetching {model.model}")
+        source = ModelSource.fetch(model.model, model.revision, weights=model.warm_replicas > 0)
+        if model.warm_replicas:
+            warm.append((model, source))
+    check_memory(warm)
 
 
 def _start(config: ServeDeploySchema, console: Console) -> str:
@@ -90,17 +108,17 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
     with console.status("Loading"):
         while True:
             applications = serve.status().applications.values()
-            deployments = {name: one for app in applications for name, one in app.deployments.items()}
-            failures = [one.message for one in deployments.values() if one.status == "DEPLOY_FAILED"]
-            if failures := failures or [app.message for app in applications if app.status == "DEPLOY_FAILED"]:
-                raise StartupError(reason(failures[0]))
-            lines = [
-                f"{name}: {'ready' if one.status == 'HEALTHY' else 'loading'}" for name, one in deployments.items()
-            ]
-            for line in lines:
+            deployments = {}
+            for app in applications:
+                deployments.update(app.deployments)
+            for part in (*deployments.values(), *applications):  # A deployment's message says more.
+                if part.status == "DEPLOY_FAILED":
+                    raise StartupError(reason(part.message))
+            for name, deployment in deployments.items():
+                line = f"{name}: {'ready' if deployment.status == 'HEALTHY' else 'loading'}"
                 if line not in shown:
                     console.print(line)
-            shown.update(lines)
+                    shown.add(line)
             if sum(app.status == "RUNNING" for app in applications) == len(config.applications):
                 return
             time.sleep(0.5)

@@ -14,7 +14,7 @@ from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.wire import JsonDict, read
 from raysponse.formats.registry import REGISTRY
 
-from ..config.environment import API_KEY_VARIABLE, STORE_VARIABLE, listed
+from ..config.environment import API_KEY_VARIABLE, STORE_VARIABLE, split_list
 from . import serve_file
 from .parse import Recording
 from .ray_environment import local_ray_environment
@@ -40,6 +40,15 @@ def serve(
         str | None, typer.Option(help="sqlite:///PATH or postgresql://…", show_default="SQLite in the data folder")
     ] = None,
     api_key: Annotated[list[str] | None, typer.Option(help="Require this key: KEY, or TENANT=KEY. Repeatable.")] = None,
+    allow_no_api_key: Annotated[
+        bool, typer.Option("--allow-no-api-key", help="Listen beyond this machine with no key, open to anyone.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="Let web pages of this origin call the API. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name by which a server without keys may be called. Repeatable.")
+    ] = None,
 ) -> None:
     """Serve a model, or a config, on this machine until Ctrl-C."""
     try:
@@ -49,11 +58,13 @@ def serve(
             raise StartupError("--replicas and --quantize go with a model; in a config, set them for each model.")
         document = _document(model, config, replicas or 1, quantize)
         serve_file.localize(document, host, port)
+        serve_file.override(
+            document, allow_no_api_key=allow_no_api_key, allowed_origins=allow_origin, allowed_hosts=allow_host
+        )
         os.environ.update(local_ray_environment())
         from .launcher import launch
-        from .preflight import checked_apps
 
-        launch(document, checked_apps(document), console)
+        launch(document, console)
     except StartupError as error:
         _fail(error)
 
@@ -92,16 +103,18 @@ def parse(
         _fail(error)
     has_failed = False
     for number, line in enumerate(sys.stdin.buffer, 1):
-        if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+        line = line.removeprefix(codecs.BOM_UTF8).strip()
+        if not line:
             continue
         try:
             recording = read(Recording, from_json(line))
-            if unknown := recording.model_extra:
-                console.print(f"Line {number}: ignored {', '.join(unknown)}.")
+            if recording.model_extra:
+                console.print(f"Line {number}: ignored {', '.join(recording.model_extra)}.")
             items = recording.items(chunk)
         except (ValueError, ApiError, StartupError) as error:
             console.print(f"Line {number}: {'Not valid JSON: ' if isinstance(error, ValueError) else ''}{error}")
-            items, has_failed = None, True
+            items = None
+            has_failed = True
         typer.echo(to_json(items, ensure_ascii=True))
     raise typer.Exit(has_failed)
 
@@ -110,25 +123,26 @@ def _document(model: str | None, config: Path | None, replicas: int = 1, quantiz
     if (model is None) == (config is None):
         raise StartupError("Name either a model, or a config with --config FILE.")
     file = config or Path(str(model))
-    return (
-        serve_file.load(file)
-        if config or file.suffix in (".yaml", ".yml")
-        else serve_file.for_model(str(model), replicas, quantize)
-    )
+    if config or file.suffix in (".yaml", ".yml"):
+        return serve_file.load(file)
+    return serve_file.for_model(str(model), replicas, quantize)
 
 
 def _restart_with_secrets_hidden(store: str | None, api_keys: list[str]) -> NoReturn:
-    """The Ray dashboard shows our command line, so these move to the environment."""
-    if any(listed(key) != [key] for key in api_keys):
+    """Run this command again with its secrets in the environment, since the Ray dashboard shows command lines."""
+    if any(split_list(key) != [key] for key in api_keys):
         raise StartupError("An --api-key can't be empty, or hold a comma or a space.")
-    hidden = {API_KEY_VARIABLE: ",".join([*api_keys, *listed(os.environ.get(API_KEY_VARIABLE, ""))])}
-    kept, arguments = [], iter(sys.orig_argv)
+    hidden = {API_KEY_VARIABLE: ",".join([*api_keys, *split_list(os.environ.get(API_KEY_VARIABLE, ""))])}
+    if store:
+        hidden[STORE_VARIABLE] = store
+    kept = []
+    arguments = iter(sys.orig_argv)
     for argument in arguments:
         if argument in ("--store", "--api-key"):
             next(arguments)
         elif not argument.startswith(("--store=", "--api-key=")):
             kept.append(argument)
-    os.execve(sys.executable, kept, os.environ | hidden | ({STORE_VARIABLE: store} if store else {}))
+    os.execve(sys.executable, kept, os.environ | hidden)
 
 
 def _fail(error: StartupError) -> NoReturn:

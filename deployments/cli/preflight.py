@@ -6,35 +6,40 @@ import socket
 
 import psutil
 from ray.serve.schema import ServeDeploySchema
-from sqlalchemy import URL
 
-from raysponse.core.errors import StartupError
+from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
-from raysponse.store.database import Database
+from raysponse.service.state.encryption import Cipher, check_keys
+from raysponse.store.database import App, Database
 from raysponse.store.migrate import migrate
 
+from ..config.installation import Installation
 from ..config.lora import Adapter
+from ..config.nodes import read_here
 from ..config.schema import AppConfig, ModelConfig, UserConfig
 from ..config.validation import validated
 from ..config.vllm import check_installed
 from .serve_file import IMPORT_PATH, our_applications
 
 GIB = 1 << 30
-RAY_BYTES, REPLICA_BYTES = 3 * GIB // 2, GIB // 2
+RAY_BYTES = 3 * GIB // 2
+REPLICA_BYTES = GIB // 2
 
 
 def checked_apps(document: JsonDict) -> list[AppConfig]:
+    """The `args` of each of our applications in a config, once all of it has been validated."""
     validated(ServeDeploySchema, document)
     apps = []
     for application in our_applications(document):
-        apps.append(app := validated(AppConfig, application["args"]))
+        app = validated(AppConfig, application["args"])
         app.check()
         for deployment in application.get("deployments", []):
-            if user_config := deployment.get("user_config"):
-                for defaults in validated(UserConfig, user_config).defaults_for(app):
+            if deployment.get("user_config"):
+                for defaults in validated(UserConfig, deployment["user_config"]).defaults_for(app):
                     check_defaults(defaults)
+        apps.append(app)
     if not apps:
         raise StartupError(f"The config has no application with `args` and `import_path: {IMPORT_PATH}`.")
     return apps
@@ -50,15 +55,22 @@ def check_address(host: str, port: int) -> None:
         ) from None
 
 
-def check_store(url: URL) -> None:
-    async def open_and_close() -> None:
-        database = Database(url)
-        try:
-            await migrate(database)
-        finally:
-            await database.engine.dispose()
+def check_installation(name: str, app: AppConfig, host: str) -> None:
+    """The keys and the store. No encryption key is made yet, so that a lost one is never replaced."""
+    installation = Installation.from_settings(app, read_here(makes_key=False))
+    installation.check_exposure(host)
+    asyncio.run(_check_store(name, installation))
 
-    asyncio.run(open_and_close())
+
+async def _check_store(name: str, installation: Installation) -> None:
+    database = Database(installation.store, App(name))
+    try:
+        await migrate(database)
+        await check_keys(database, Cipher(installation.encryption_keys), installation.lost_key_ids)
+    except ApiError as error:
+        raise StartupError(error.message) from None
+    finally:
+        await database.engine.dispose()
 
 
 def check_vllm(model: ModelConfig) -> None:
@@ -73,11 +85,12 @@ def replica_bytes(model: ModelConfig, files: ModelSource) -> int:
 
 
 def check_memory(models: list[tuple[ModelConfig, ModelSource]]) -> None:
-    """For replicas on the CPU. One on a GPU checks for itself, when it knows its device."""
+    """Stop the start if the replicas on the CPU don't fit. One on a GPU checks for itself."""
     has_gpu = shutil.which("nvidia-smi") is not None
     on_cpu = [(model, files) for model, files in models if model.device == "cpu" or not has_gpu]
     needed = RAY_BYTES + sum(model.warm_replicas * replica_bytes(model, files) for model, files in on_cpu)
-    if on_cpu and needed > (free := psutil.virtual_memory().available):
+    free = psutil.virtual_memory().available
+    if on_cpu and needed > free:
         names = ", ".join(f"{model.warm_replicas} of {model.served_name}" for model, _ in on_cpu)
         raise StartupError(
             f"The replicas ({names}) need {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} is free."

@@ -45,22 +45,39 @@ def our_args(document: JsonDict) -> Iterator[JsonDict]:
 def localize(document: JsonDict, host: str | None, port: int | None) -> None:
     """Settle the address, and make paths absolute: replicas have another home and need not share our folder."""
     given = {key: value for key, value in {"host": host, "port": port}.items() if value}
-    if isinstance(own := document.get("http_options") or {}, dict):
-        document["http_options"] = {"host": "127.0.0.1", "port": 8000} | own | given
+    options = document.get("http_options") or {}
+    if isinstance(options, dict):
+        document["http_options"] = {"host": "127.0.0.1", "port": 8000} | options | given
+    _move_store_to_environment(document)
+    for args in our_args(document):
+        if isinstance(args.get("plugins"), list):
+            args["plugins"] = [os.path.abspath(os.path.expanduser(str(file))) for file in args["plugins"]]
+        for entry in _mappings(args.get("models")):
+            folder = os.path.expanduser(str(entry.get("model")))
+            if os.path.isdir(folder):
+                entry["name"] = entry.get("name") or entry["model"]
+                entry["model"] = os.path.abspath(folder)
+
+
+def override(document: JsonDict, **flags: object) -> None:
+    """Set the keys of `args` whose flags were given."""
+    for args in our_args(document):
+        args.update({key: value for key, value in flags.items() if value})
+
+
+def _move_store_to_environment(document: JsonDict) -> None:
+    """Its URL may hold a password, and the dashboard shows the config."""
     if len({str(args.get("store")) for args in our_args(document)}) > 1:
         raise StartupError("The applications name different stores, and `raysponse serve` runs with one.")
+    store = os.environ.get(STORE_VARIABLE)
     for args in our_args(document):
-        if isinstance(args.get("store"), str):  # Out of the config, which the dashboard shows.
-            os.environ.setdefault(STORE_VARIABLE, args.pop("store"))
-        if isinstance(plugins := args.get("plugins"), list):
-            args["plugins"] = [os.path.abspath(os.path.expanduser(str(file))) for file in plugins]
-        for entry in _mappings(args.get("models")):
-            if os.path.isdir(folder := os.path.expanduser(str(entry.get("model")))):
-                entry.update(name=entry.get("name") or entry["model"], model=os.path.abspath(folder))
-    if store := os.environ.get(STORE_VARIABLE):
+        if isinstance(args.get("store"), str):
+            configured = args.pop("store")
+            store = store or configured
+    if store:
         os.environ[STORE_VARIABLE] = parse_url(store).render_as_string(hide_password=False)
 
 
 def _mappings(value: object) -> list[JsonDict]:
-    """What has another shape is left for validation to name."""
+    """The mappings in a list. What has another shape is left for validation to name."""
     return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []

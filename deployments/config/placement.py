@@ -12,6 +12,8 @@ from .schema import AppConfig, ModelConfig
 
 @dataclass(frozen=True)
 class Placement:
+    """The resources of one model's replicas, and how many replicas there is room for."""
+
     gpus: float  # Of one replica, with its workers.
     cpus: float
     max_replicas: int
@@ -19,13 +21,14 @@ class Placement:
     is_group: bool = False  # The GPUs belong to workers, one each, in a placement group.
 
     def threads(self) -> int:
-        """Asked in the replica, since its node may differ from the one that built the application."""
+        """A replica's threads. Ask in the replica, whose node may not be the one that built the application."""
         return int(self.cpus) or max(1, usable_cores() // self.replicas_per_node)
 
 
 def place(model: ModelConfig, app: AppConfig) -> Placement:
-    """Models get equal shares of the GPUs, so that one that sleeps always has room to wake.
+    """Decide a model's resources.
 
+    Models get equal shares of the GPUs, so that one that sleeps always has room to wake.
     CPU replicas reserve nothing and use every core: an idle model then costs a busy one nothing.
     """
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else [{}]
@@ -33,22 +36,28 @@ def place(model: ModelConfig, app: AppConfig) -> Placement:
     warm = max(1, model.warm_replicas)
     default_gpus = 0.0
     if model.device == "cuda" or (model.device == "auto" and cluster_gpus):
-        default_gpus = model.tensor_parallel if model.tensor_parallel > 1 else _share(app, cluster_gpus)
+        default_gpus = model.tensor_parallel if model.tensor_parallel > 1 else _gpu_share(app, cluster_gpus)
     gpus = model.ray_actor_options.get("num_gpus", default_gpus)
     room = int(cluster_gpus / gpus / len(app.models)) if gpus else len(nodes)
-    cpus, is_group = model.ray_actor_options.get("num_cpus", 0), bool(gpus) and model.tensor_parallel > 1
+    cpus = model.ray_actor_options.get("num_cpus", 0)
+    is_group = bool(gpus) and model.tensor_parallel > 1
     return Placement(gpus, cpus, max(warm, room), math.ceil(warm / len(nodes)), is_group)
 
 
-def _share(app: AppConfig, cluster_gpus: float) -> float:
-    """Of the GPUs that tensor parallelism leaves."""
-    sizes = [one.tensor_parallel for one in app.models if one.device != "cpu" for _ in range(max(1, one.warm_replicas))]
-    rivals, left = sizes.count(1), max(0, cluster_gpus - sum(size for size in sizes if size > 1))
-    return math.floor(100 / math.ceil(rivals / (left or rivals))) / 100
+def _gpu_share(app: AppConfig, cluster_gpus: float) -> float:
+    """One replica's part of a GPU, among the GPUs that tensor parallelism leaves."""
+    sizes = []
+    for model in app.models:
+        if model.device != "cpu":
+            sizes += [model.tensor_parallel] * max(1, model.warm_replicas)
+    sharing_replicas = sizes.count(1)
+    gpus_left = max(0, cluster_gpus - sum(size for size in sizes if size > 1))
+    replicas_per_gpu = math.ceil(sharing_replicas / gpus_left) if gpus_left else 1
+    return math.floor(100 / replicas_per_gpu) / 100
 
 
 def bundles(model: ModelConfig) -> list[dict[str, float]]:
-    """One for each worker. Serve puts the replica itself in the first."""
+    """The placement group's bundles, one for each worker. Serve puts the replica itself in the first."""
     actor = model.ray_actor_options
     own = {"CPU": actor.get("num_cpus"), "memory": actor.get("memory"), **actor.get("resources", {})}
     first = {name: amount for name, amount in own.items() if amount} | {"GPU": 1}

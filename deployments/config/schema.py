@@ -3,9 +3,10 @@
 import sys
 from dataclasses import fields
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AnyHttpUrl,
     BaseModel,
     ConfigDict,
@@ -18,6 +19,7 @@ from pydantic import (
 )
 from ray.serve.config import AutoscalingConfig
 
+from raysponse.api.transport.origins import normalize_host, normalize_origin
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.wire import JsonDict
@@ -25,17 +27,20 @@ from raysponse.formats.registry import REGISTRY
 from raysponse.media.limits import MediaLimits
 from raysponse.service.defaults.resolve import check_defaults
 from raysponse.service.models.served_model import MEDIA_TOKENS, REPLICA_WAIT_S
+from raysponse.service.state.retention import Scope
 from raysponse.service.tools.mcp_client import MCP_TIMEOUT_S
 
-from .vllm import check_engines, unhonoured
+from .vllm import check_engines, unsupported_default
 
 
 class Section(BaseModel):
+    """A part of the config. Its errors don't quote values, which may be secrets."""
+
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
 class StageConfig(Section):
-    """Both are Ray's own settings, and are laid over our defaults key by key."""
+    """One deployment's settings for Ray, which are laid over our defaults key by key."""
 
     autoscaling: dict[str, Any] = {}
     ray_actor_options: dict[str, Any] = {}
@@ -48,6 +53,8 @@ class StageConfig(Section):
 
 
 class ModelConfig(StageConfig):
+    """An entry of `models`."""
+
     model: str
     name: str | None = None
     revision: str | None = None
@@ -95,6 +102,8 @@ class ModelConfig(StageConfig):
 
 
 class MediaConfig(Section):
+    """The limits on images, sound and video, and the hosts that they may be fetched from."""
+
     max_pixels: PositiveInt = MediaLimits.max_pixels
     max_seconds: PositiveFloat = MediaLimits.max_seconds
     max_count: NonNegativeInt = MediaLimits.max_count
@@ -111,6 +120,8 @@ class MediaConfig(Section):
 
 
 class AppConfig(Section):
+    """The whole of `args`."""
+
     models: list[ModelConfig] = Field(min_length=1)
     ingress: StageConfig = StageConfig()
     parser: StageConfig = StageConfig()
@@ -118,6 +129,10 @@ class AppConfig(Section):
     plugins: list[str] = []
     store: str | None = Field(None, repr=False)
     retention_days: PositiveFloat | None = None
+    retention_scope: Scope = "app"
+    allow_no_api_key: bool = False
+    allowed_origins: list[Annotated[str, AfterValidator(normalize_origin)]] = []
+    allowed_hosts: list[Annotated[str, AfterValidator(normalize_host)]] = []
     mcp_servers: list[AnyHttpUrl] = []
     mcp_timeout_s: PositiveFloat = MCP_TIMEOUT_S
     replica_wait_s: PositiveFloat = REPLICA_WAIT_S
@@ -133,7 +148,8 @@ class AppConfig(Section):
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         names = [model.deployment_name for model in self.models]
-        if repeated := [name for name in names if names.count(name) > 1]:
+        repeated = [name for name in names if names.count(name) > 1]
+        if repeated:
             raise ValueError(f"Two models would both be the deployment {repeated[0]}; give one another `name`")
         return self
 
@@ -149,9 +165,12 @@ class UserConfig(Section):
     defaults: dict[str, dict[str, Any]] = {}  # By the model's name. Each replaces the `defaults` in `args`.
 
     def defaults_for(self, app: AppConfig) -> list[JsonDict]:
-        if unknown := self.defaults.keys() - {model.served_name for model in app.models}:
+        """Each model's defaults, in the order of `app.models`."""
+        unknown = self.defaults.keys() - {model.served_name for model in app.models}
+        if unknown:
             raise StartupError(f"The user_config has defaults for {min(unknown)!r}, which is not a served model.")
         for model in app.models:
-            if complaint := unhonoured(model, self.defaults.get(model.served_name, {})):
+            complaint = unsupported_default(model, self.defaults.get(model.served_name, {}))
+            if complaint:
                 raise StartupError(f"{complaint}.")
         return [self.defaults.get(model.served_name, model.defaults) for model in app.models]

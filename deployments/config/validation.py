@@ -12,7 +12,7 @@ from raysponse.core.wire import JsonDict, first_problem
 
 Shape = TypeVar("Shape", bound=BaseModel)
 # Mappings that are typed loosely, since they are laid over defaults.
-RAYS_OWN: dict[str, type[BaseModel]] = {
+RAY_SECTIONS: dict[str, type[BaseModel]] = {
     "autoscaling": AutoscalingConfig,
     "autoscaling_config": AutoscalingConfig,
     "ray_actor_options": RayActorOptionsSchema,
@@ -26,7 +26,8 @@ def validated(shape: type[Shape], data: JsonDict) -> Shape:
         return shape.model_validate(data)
     except ValidationError as error:
         path, message = first_problem(error, data)
-        raise StartupError(f"The config is wrong{f' at {path}' if path else ''}: {message}.") from None
+        place = f" at {path}" if path else ""
+        raise StartupError(f"The config is wrong{place}: {message}.") from None
 
 
 def _unknown_keys(shape: type[BaseModel], data: object, path: str) -> Iterator[str]:
@@ -40,11 +41,18 @@ def _unknown_keys(shape: type[BaseModel], data: object, path: str) -> Iterator[s
                 continue
             if key not in shape.model_fields:
                 yield f"{place}: There is no such key.{nearest(str(key), shape.model_fields)}"
-            elif inner := RAYS_OWN.get(key) or _model_in(shape.model_fields[key].annotation):
+                continue
+            inner = RAY_SECTIONS.get(key) or _model_in(shape.model_fields[key].annotation)
+            if inner:
                 yield from _unknown_keys(inner, value, place)
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """The pydantic model that a type is or holds."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        model = _model_in(argument)
+        if model:
+            return model
+    return None

@@ -11,14 +11,15 @@ from raysponse.service.defaults.resolve import check_defaults
 if TYPE_CHECKING:
     from .schema import ModelConfig
 
-SAMPLERS_OWN = ("generation_config", "override_generation_config", "structured_outputs_config", "reasoning_parser")
+SAMPLING_ARGS = ("generation_config", "override_generation_config", "structured_outputs_config", "reasoning_parser")
 
 
 def check_engines(models: "list[ModelConfig]") -> None:
     names = [name for model in models for name in (model.served_name, *model.adapters)]
     for model in models:
-        if taken := [name for name in model.adapters if not name or names.count(name) > 1]:
-            raise ValueError(f"The adapter {taken[0]!r} needs a name of its own")
+        for name in model.adapters:
+            if not name or names.count(name) > 1:
+                raise ValueError(f"The adapter {name!r} needs a name of its own")
         if model.engine == "vllm":
             _check_vllm(model)
             continue
@@ -32,9 +33,11 @@ def check_installed() -> None:
         raise StartupError("`engine: vllm` needs vLLM, which Raysponse's `vllm` extra brings.")
 
 
-def unhonoured(model: "ModelConfig", defaults: JsonDict) -> str | None:
-    is_beyond = model.engine == "vllm" and check_defaults(defaults).mirostat_mode
-    return "vLLM can't honour `defaults.mirostat_mode`" if is_beyond else None
+def unsupported_default(model: "ModelConfig", defaults: JsonDict) -> str | None:
+    """A complaint, if the model's engine can't honour one of these defaults."""
+    if model.engine == "vllm" and check_defaults(defaults).mirostat_mode:
+        return "vLLM can't honour `defaults.mirostat_mode`"
+    return None
 
 
 def _check_vllm(model: "ModelConfig") -> None:
@@ -42,14 +45,15 @@ def _check_vllm(model: "ModelConfig") -> None:
         raise ValueError("vLLM can't honour `quantize`; serve a quantized checkpoint, or set `vllm_args.quantization`")
     if model.threads:
         raise ValueError("vLLM can't honour `threads`; set the variable VLLM_CPU_OMP_THREADS_BIND")
-    if complaint := unhonoured(model, model.defaults):
+    complaint = unsupported_default(model, model.defaults)
+    if complaint:
         raise ValueError(complaint)
     if model.tensor_parallel > 1 and "num_gpus" in model.ray_actor_options:
         raise ValueError("`tensor_parallel` reserves the GPUs, so leave out `num_gpus`")
     for name, value in model.vllm_args.items():
         if name in OWN_KEYS:
             raise ValueError(f"`vllm_args.{name}` follows from the model's `{OWN_KEYS[name]}`")
-        if name in SAMPLERS_OWN:
+        if name in SAMPLING_ARGS:
             raise ValueError(f"`vllm_args.{name}` would have no effect, since we sample; use `defaults`")
         if value != FIXED.get(name, value):
             raise ValueError(f"`vllm_args.{name}` can't be changed")

@@ -1,11 +1,13 @@
 """A start that can't work says why in one sentence, before Ray is started."""
 
+import shutil
 import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from raysponse.core.errors import StartupError
 from raysponse.deployments.cli.serve_file import load, our_args
 from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.schema import AppConfig
@@ -64,6 +66,30 @@ def test_an_unknown_parser_lists_the_known_ones(tmp_path):
 
 def test_a_tenant_with_an_empty_key(tmp_path):
     assert "empty API key" in complaint(tmp_path, "any/model", "--api-key", "research=")
+
+
+def test_an_open_address_without_a_key(tmp_path):
+    assert "with no API key" in complaint(tmp_path, "any/model", "--host", "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("args", "variables"),
+    [({"allow_no_api_key": True}, {}), ({}, {"RAYSPONSE_ALLOW_NO_API_KEY": "1"}), ({}, {"RAYSPONSE_API_KEY": "a=k"})],
+)
+def test_an_open_address_with_a_key_or_on_purpose(tmp_path, monkeypatch, args, variables):
+    monkeypatch.setenv("RAYSPONSE_DATA_DIR", str(tmp_path))
+    monkeypatch.setenv("RAYSPONSE_ALLOW_NO_API_KEY", "0")
+    with pytest.raises(StartupError, match="with no API key"):
+        Installation.of(AppConfig(models=[{"model": "any"}])).check_exposure("0.0.0.0")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    Installation.of(AppConfig(models=[{"model": "any"}], **args)).check_exposure("0.0.0.0")
+
+
+def test_a_lost_encryption_key_is_not_replaced(tmp_path):
+    store = shutil.copy(Path(__file__).parents[1] / "store/formats/1.db", tmp_path)
+    assert "encryption key" in complaint(tmp_path, "any/model", "--store", f"sqlite:///{store}")
+    assert list(tmp_path.rglob("encryption.key")) == []
 
 
 def test_an_open_address_and_a_key_that_would_be_lost_are_warned_of(tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ from support.scripted import scripted_server
 def postgres():
     if not INITDB:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("PostgreSQL is not installed.")
-    with postgres_cluster() as url:
-        yield url
+    with postgres_cluster() as cluster:
+        yield cluster.url
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])
@@ -39,7 +39,7 @@ def replicas(new_store, tmp_path_factory):
 @pytest.fixture
 def url(replicas):
     """The store that `one` and `other` share, emptied."""
-    sql(replicas[0], *(f"DELETE FROM {table}" for table in TABLES))
+    sql(replicas[0], *(f"DELETE FROM {table}" for table in (*TABLES, "apps", "encryption_keys")))
     return replicas[0]
 
 

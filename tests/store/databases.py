@@ -11,40 +11,54 @@ from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
-from raysponse.store.database import Database, parse_url
+from raysponse.store.database import App, Database, parse_url
 
 INITDB = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
 TABLES = ("responses", "conversations", "items", "runs", "events")
 
 
+class PostgresCluster:
+    def __init__(self, folder):
+        self._folder = folder
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        password = secrets.token_hex()
+        self.url = f"postgresql://tests:{password}@127.0.0.1:{self._port}"  # Less a database's name.
+        Path(folder, "password").write_text(password)
+        if self._user:
+            shutil.chown(folder, self._user)
+        login = ("-U", "tests", "-A", "password", "--pwfile=password")
+        self._run("initdb", "--no-sync", "--no-locale", "-E", "UTF8", *login)
+
+    def start(self):
+        self._run("pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {self._port} -k ''")
+
+    def stop(self):
+        """As in a crash."""
+        self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def _run(self, program, *arguments):
+        command = [Path(INITDB).resolve().with_name(program), "-D", "data", *arguments]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
+
+
 @contextmanager
 def postgres_cluster():
-    """Its URL, less a database's name."""
-    user, password = "nobody" if os.geteuid() == 0 else None, secrets.token_hex()  # It refuses to run as root.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-
-        def run(program, *arguments):
-            command = [Path(INITDB).resolve().with_name(program), "-D", "data", *arguments]
-            subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
-
-        Path(folder, "password").write_text(password)
-        if user:
-            shutil.chown(folder, user)
-        run("initdb", "--no-sync", "--no-locale", "-E", "UTF8", "-U", "tests", "-A", "password", "--pwfile=password")
-        run("pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {port} -k ''")
+        cluster = PostgresCluster(folder)
+        cluster.start()
         try:
-            yield f"postgresql://tests:{password}@127.0.0.1:{port}"
+            yield cluster
         finally:
-            run("pg_ctl", "stop", "-m", "immediate")
+            cluster.stop()
 
 
-def using(url, work):
+def using(url, work, app=None):
     """The result of `await work(database)`, over connections of its own."""
 
     async def run():
-        database = Database(parse_url(url))
+        database = Database(parse_url(url), app or App())
         try:
             return await work(database)
         finally:

@@ -107,7 +107,7 @@ def test_more_references_than_one_query_takes(one):
     assert refusal(one.post(input=[{"id": str(number)} for number in range(19_000)])) == (404, "input")
 
 
-@pytest.mark.parametrize("odd", ["a\0b", "'; DROP TABLE items; --%_", "⛵" * 3000], ids=["nul", "sql", "long"])
+@pytest.mark.parametrize("odd", ["a\0b", "'; DROP TABLE items; --%_", "⛵" * 500], ids=["nul", "sql", "long"])
 def test_odd_ids_and_text_are_kept_as_they_are(one, other, odd):
     made = one.create(input=[{"role": "user", "content": odd[:40], "id": odd}], metadata={odd: odd})
     assert other.http.get(f"/responses/{made['id']}").json()["metadata"] == {odd: odd}

@@ -15,32 +15,44 @@ from raysponse.api import pages
 from raysponse.api.routes import router
 from raysponse.api.transport.auth import RequireKey
 from raysponse.api.transport.http import error_reply
+from raysponse.api.transport.origins import BrowserPolicy, RefuseForeignPages, allow_listed_origins
+from raysponse.api.transport.paths import base_url_hint
 from raysponse.api.transport.request_log import RequestLog
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.logs import log_failure
 from raysponse.service.service import Service
 
 
-def create_app(service: Service, tenants: Mapping[str, str] | None = None) -> FastAPI:
+def create_app(
+    service: Service, tenants: Mapping[str, str] | None = None, browsers: BrowserPolicy | None = None
+) -> FastAPI:
+    browsers = browsers or BrowserPolicy()
     app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
     app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
     app.state.service = service
     app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
+
+    # From the innermost to the outermost.
+    app.add_middleware(Errors)
     if tenants:
         app.add_middleware(RequireKey, tenants)
-    app.add_middleware(Errors)
+    if browsers.origins:
+        app.add_middleware(allow_listed_origins, browsers)
+    if not tenants:
+        app.add_middleware(RefuseForeignPages, browsers)
     app.add_middleware(RequestLog)
     return app
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return error_reply(ApiError(f"{error.detail}: {request.method} {request.url.path}", status=error.status_code))
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}.{base_url_hint(request.scope)}"
+    return error_reply(ApiError(message, status=error.status_code))
 
 
 class Errors:
-    """Every failure becomes an OpenAI error. None reaches the server, which would log its message."""
+    """Middleware that turns every failure into an OpenAI error. The server would log the message of one it saw."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

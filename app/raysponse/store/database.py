@@ -1,21 +1,39 @@
 """Connections and transactions, alike for SQLite and PostgreSQL."""
 
 import asyncio
+import random
+import time
+import uuid
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from sqlalchemy import URL, event, make_url
-from sqlalchemy.exc import ArgumentError
-from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+from sqlalchemy import URL, delete, event, make_url, select
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from raysponse.core.errors import ApiError, StartupError
-from raysponse.core.logs import log_failure
+from raysponse.core.errors import ApiError, StartupError, unavailable
+from raysponse.core.logs import log_failure, logger
 from raysponse.core.tasks import detach
+from raysponse.store.failures import DISK_FULL, is_disk_full, is_transient
+from raysponse.store.schema import commits, upgrades
+from raysponse.store.sqlite_file import SqliteFile
 
 DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+asyncpg", "postgres": "postgresql+asyncpg"}
-TIMEOUT_S = 30
+OUTAGE_S = 75.0
+FIRST_PAUSE_S = 0.02
+LONGEST_PAUSE_S = 1.0
+SQLITE_BUSY_S = 0.5  # Short, since a checkpoint that waits for readers holds up writers. We retry beyond it.
+POSTGRES_CONNECT_S = 10
+POSTGRES_STATEMENT_S = 30
+HEALTH_S = 2
+COMMITS_KEPT_S = 900  # Far longer than a write is retried.
+
+RECORD_COMMIT = postgresql.insert(commits).on_conflict_do_nothing()
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,50 +53,210 @@ def parse_url(text: str) -> URL:
     return url.set(database=str(Path(str(url.database)).expanduser().absolute()))
 
 
+@dataclass(frozen=True)
+class App:
+    """A Serve application on one Ray cluster, as the writer of rows. Several may share a store."""
+
+    name: str = "default"
+    cluster_id: str = ""  # New at each start of Ray.
+    installation_id: str = ""  # Kept in the head node's data folder, so it outlives a restart.
+
+    @property
+    def id(self) -> str:
+        return uuid.uuid5(uuid.NAMESPACE_OID, f"{self.cluster_id}/{self.name}").hex
+
+
+def app_id_of(db: AsyncConnection) -> str:
+    """The id of the app that this connection writes for."""
+    assert db.sync_connection
+    return str(db.sync_connection.get_execution_options()["app_id"])
+
+
+def mark_as_deleting(db: AsyncConnection) -> None:
+    """Say that this transaction deletes users' text. It is then erased from the disk, also from a full one."""
+    db.info["is_deleting"] = True
+
+
+@dataclass
+class _Write(Generic[T]):
+    """A transaction, and what its attempts so far have shown."""
+
+    work: Callable[[AsyncConnection], Awaitable[T]]
+    id: str
+    is_deleting: bool = False
+    may_be_committed: bool = False
+    result: Any = None
+
+
 class Database:
-    def __init__(self, url: URL) -> None:
-        self.url, self.is_sqlite = url, url.get_backend_name() == "sqlite"
-        self._turn: AbstractAsyncContextManager[Any] = nullcontext()
-        if self.is_sqlite:
-            self.engine = create_async_engine(url, hide_parameters=True, connect_args={"timeout": TIMEOUT_S})
-            event.listen(self.engine.sync_engine, "connect", _set_up_sqlite)
-            self._turn = asyncio.Lock()  # SQLite has one writer, and makes the others poll.
-        else:
-            timeouts = {"timeout": TIMEOUT_S, "command_timeout": TIMEOUT_S}
-            self.engine = create_async_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=timeouts)
+    """Runs work on the store, and retries it through an outage.
+
+    So work may run several times, and must change nothing outside its transaction. It is committed at most once.
+    """
+
+    def __init__(self, url: URL, app: App = App(), outage_s: float = OUTAGE_S) -> None:
+        self.url = url
+        self.app = app
+        self.outage_s = outage_s
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.file = SqliteFile(str(url.database)) if self.is_sqlite else None
+        self.engine = _create_engine(url, app)
+        self._sqlite_writer = asyncio.Lock()  # SQLite has one writer, and makes the others poll.
+        self._is_down = False
+        self._probe: asyncio.Task[bool] | None = None
 
     async def read(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        async def run() -> T:
-            async with self.engine.connect() as connection:
-                return await work(connection, *args, **kwargs)
+        async def attempt() -> T:
+            async with self.engine.connect() as db:
+                return await work(db, *args, **kwargs)
 
-        return await _guarded(run)
+        def shielded() -> Awaitable[T]:
+            return asyncio.shield(detach(attempt()))  # A client that leaves must not leave a connection in use.
 
-    async def write(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """In one transaction, which is on disk when this returns."""
-
-        async def run() -> T:
-            async with self._turn, self.engine.begin() as connection:
-                if self.is_sqlite:
-                    await connection.exec_driver_sql("BEGIN IMMEDIATE")
-                return await work(connection, *args, **kwargs)
-
-        return await _guarded(run)
-
-
-async def _guarded(run: Callable[[], Awaitable[T]]) -> T:
-    async def told() -> T:
         try:
-            return await run()
+            return await self._retry(shielded, time.monotonic() + self.outage_s)
         except ApiError:
             raise
         except Exception as error:
-            log_failure("The store failed", error)
-            raise ApiError("The store failed, so this was not read or saved.", None, "server_error", 503) from None
+            raise _report(error, "read") from None
 
-    return await asyncio.shield(detach(told()))  # A client that leaves must not leave a transaction open.
+    async def write(self, work: Work[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run work in one transaction, which is on disk when this returns. It goes on if its caller leaves."""
+        write = _Write(lambda db: work(db, *args, **kwargs), uuid.uuid4().hex)
+        return await asyncio.shield(detach(self._write(write)))
+
+    async def is_reachable(self) -> bool:
+        """Whether the store answers a query within two seconds. Callers that come together share one query."""
+        if not self._probe or self._probe.done():
+            self._probe = detach(self._answers())
+        probe = self._probe
+        await asyncio.wait([probe], timeout=HEALTH_S)
+        return probe.done() and probe.result()
+
+    async def tidy(self) -> None:
+        """Housekeeping for every few seconds. On SQLite it erases what a busy reader kept in the WAL at a delete."""
+        if not self.file:
+            await self.write(_forget_old_commits)
+            return
+        async with self._sqlite_writer:
+            await self._empty_wal()
+        await asyncio.to_thread(self.file.fill_reserve)
+
+    async def _answers(self) -> bool:
+        try:
+            async with self.engine.connect() as db:
+                await db.execute(select(upgrades.c.format).limit(1))
+        except Exception:
+            return False
+        return True
+
+    async def _write(self, write: _Write[T]) -> T:
+        deadline = time.monotonic() + self.outage_s
+        try:
+            if self.file:
+                return await self._write_to_sqlite(write, self.file, deadline)
+            return await self._retry(partial(self._attempt_on_postgres, write), deadline)
+        except ApiError:
+            raise
+        except Exception as error:
+            raise _report(error, "confirmed as saved" if write.may_be_committed else "saved") from None
+
+    async def _write_to_sqlite(self, write: _Write[T], file: SqliteFile, deadline: float) -> T:
+        attempt = partial(self._attempt_on_sqlite, write)
+        async with asyncio.timeout(self.outage_s):
+            await self._sqlite_writer.acquire()
+        try:
+            return await self._retry(attempt, deadline)
+        except DBAPIError as error:
+            if not (write.is_deleting and is_disk_full(error)):
+                raise
+            await asyncio.to_thread(file.release_reserve)
+            await self._empty_wal()
+            return await self._retry(attempt, deadline)
+        finally:
+            try:
+                if write.is_deleting:
+                    await self._empty_wal()
+                    await asyncio.to_thread(file.fill_reserve)  # Before other writes can take its room.
+            finally:
+                self._sqlite_writer.release()
+
+    async def _attempt_on_sqlite(self, write: _Write[T]) -> T:
+        async with self.engine.begin() as db:
+            await db.exec_driver_sql("BEGIN IMMEDIATE")
+            info = db.info
+            try:
+                return await write.work(db)
+            finally:
+                write.is_deleting = info.pop("is_deleting", False)
+
+    async def _attempt_on_postgres(self, write: _Write[T]) -> T:
+        """The transaction records its own id, so a retry can tell whether a commit that got no answer was made.
+
+        If that commit is still under way, the insert waits for it. `pg_xact_status` would not do: after a crash
+        PostgreSQL gives the number of a transaction that never reached the disk to another.
+        """
+        async with self.engine.begin() as db:
+            recorded = await db.execute(RECORD_COMMIT, {"id": write.id, "created_at": int(time.time())})
+            if recorded.rowcount:
+                write.may_be_committed = False
+                write.result = await write.work(db)
+                write.may_be_committed = True
+        result: T = write.result
+        return result
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]], deadline: float) -> T:
+        pause_s = FIRST_PAUSE_S
+        while True:
+            try:
+                result = await attempt()
+            except Exception as error:
+                if not is_transient(error) or time.monotonic() >= deadline:
+                    raise
+                if pause_s == LONGEST_PAUSE_S and not self._is_down:
+                    self._is_down = True
+                    logger.warning("The store is locked or down (%s), so work waits for it.", type(error).__name__)
+            else:
+                if pause_s > FIRST_PAUSE_S and self._is_down:
+                    self._is_down = False
+                    logger.info("The store is back.")
+                return result
+            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+    async def _empty_wal(self) -> None:
+        """Move the WAL's pages to the database and cut it to nothing, since it holds old versions of pages."""
+        with suppress(DBAPIError):  # The next `tidy` tries again.
+            async with self.engine.connect() as db:
+                await db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def _create_engine(url: URL, app: App) -> AsyncEngine:
+    create = partial(create_async_engine, url, hide_parameters=True, execution_options={"app_id": app.id})
+    if url.get_backend_name() != "sqlite":
+        timeouts = {"timeout": POSTGRES_CONNECT_S, "command_timeout": POSTGRES_STATEMENT_S}
+        return create(pool_pre_ping=True, connect_args=timeouts)
+    engine = create(connect_args={"timeout": SQLITE_BUSY_S})
+    event.listen(engine.sync_engine, "connect", _set_up_sqlite)
+    return engine
 
 
 def _set_up_sqlite(connection: Any, _: object) -> None:
     connection.isolation_level = None  # We begin transactions ourselves.
-    connection.cursor().execute("PRAGMA synchronous = FULL")
+    cursor = connection.cursor()
+    cursor.execute("PRAGMA synchronous = FULL")
+    cursor.execute("PRAGMA secure_delete = ON")
+    cursor.close()
+
+
+async def _forget_old_commits(db: AsyncConnection) -> None:
+    await db.execute(delete(commits).where(commits.c.created_at < int(time.time()) - COMMITS_KEPT_S))
+
+
+def _report(error: Exception, outcome: str) -> ApiError:
+    """Log a failure, and return what the client is told."""
+    if is_disk_full(error):
+        logger.error(DISK_FULL)
+        return unavailable(f"The store's disk is full, so this was not {outcome}.")
+    log_failure("The store failed", error)
+    return unavailable(f"The store failed, so this was not {outcome}.")

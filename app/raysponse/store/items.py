@@ -1,5 +1,6 @@
 """The ordered items of a response or of a conversation."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
@@ -13,6 +14,7 @@ from raysponse.store.schema import items, responses
 
 Part = Literal["history", "input", "output"]
 IDS_PER_QUERY = 10_000  # Both databases limit a statement's parameters.
+ENCRYPTED = re.compile(r"rs1\.(?P<key_id>[0-9a-f]{8})\.")  # How the service's cipher begins a token.
 
 
 async def add(
@@ -26,6 +28,7 @@ async def add(
             "item_id": body["id"],
             "part": part,
             "body": body,
+            "key_id": _key_id(body),
         }
         for position, (part, body) in enumerate(parts, start)
     ]
@@ -39,7 +42,7 @@ async def of(db: AsyncConnection, owner_id: str, *conditions: ColumnElement[bool
 
 
 def having_id(ids: Collection[str]) -> Iterator[ColumnElement[bool]]:
-    """One condition for each query that it takes."""
+    """Conditions that together match these ids, one for each query that it takes."""
     listed = list(ids)
     return (items.c.item_id.in_(listed[at : at + IDS_PER_QUERY]) for at in range(0, len(listed), IDS_PER_QUERY))
 
@@ -49,7 +52,8 @@ async def clear(db: AsyncConnection, owner_id: str) -> None:
 
 
 async def page(db: AsyncConnection, owner_id: str, wanted: PageQuery) -> Page:
-    own, forwards = (items.c.owner_id == owner_id) & (items.c.part == "input"), wanted.order == "asc"
+    own = (items.c.owner_id == owner_id) & (items.c.part == "input")
+    forwards = wanted.order == "asc"
     order = items.c.position if forwards else items.c.position.desc()
     query = select(items.c.body).where(own).order_by(order).limit(wanted.limit + 1)
     if wanted.after:
@@ -65,4 +69,13 @@ async def find(db: AsyncConnection, tenant: str, ids: Collection[str]) -> dict[s
     deleted = select(responses.c.id).where(responses.c.id == items.c.owner_id, responses.c.body.is_(None)).exists()
     query = select(items.c.body).where(items.c.tenant == tenant, items.c.part != "history", ~deleted)
     query = query.order_by(items.c.part)  # An original output wins over its replays.
-    return {body["id"]: body for some in having_id(ids) for body in await db.scalars(query.where(some))}
+    found = {}
+    for has_id in having_id(ids):
+        for body in await db.scalars(query.where(has_id)):
+            found[body["id"]] = body
+    return found
+
+
+def _key_id(item: JsonDict) -> str | None:
+    token = ENCRYPTED.match(str(item.get("encrypted_content")))
+    return token["key_id"] if token else None

@@ -8,39 +8,84 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import Connection, NullPool
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from raysponse.core.errors import StartupError
-from raysponse.store.database import Database
+from raysponse.core.logs import logger
+from raysponse.store.database import POSTGRES_CONNECT_S, Database
+from raysponse.store.failures import DISK_FULL, describe
 from raysponse.store.schema import FORMAT_TABLE
+from raysponse.store.sqlite_file import SqliteFile
 
 LOCK = 0x7261797370  # Any number, as long as every release uses the same.
+LOCK_WAIT_S = 600  # Another replica may be migrating a large store.
 SCRIPTS = Path(__file__).with_name("migrations")
+SCRUBBED = 1  # SQLite's `user_version`, once no text that format 1 deleted is left in the file.
 
 
 async def migrate(database: Database) -> None:
     try:
-        if database.is_sqlite:
-            await asyncio.to_thread(Path(str(database.url.database)).parent.mkdir, 0o700, parents=True, exist_ok=True)
-        async with database.engine.begin() as connection:
-            await connection.exec_driver_sql(
-                "BEGIN IMMEDIATE" if database.is_sqlite else f"SELECT pg_advisory_xact_lock({LOCK})"
-            )
-            await connection.run_sync(_upgrade)
-        if database.is_sqlite:
-            async with database.engine.connect() as connection:
-                with suppress(OperationalError):  # This one doesn't wait for a lock, but its holder comes here too.
-                    await connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+        if database.file:
+            await _migrate_sqlite(database, database.file)
+        else:
+            await _migrate_postgres(database)
     except Exception as error:
-        cause = str(getattr(error, "orig", error)).rstrip(".")
-        raise StartupError(f"The store {database.url.database} can't be opened: {cause}.") from None
+        raise StartupError(f"The store {database.url.database} can't be opened: {describe(error)}.") from None
+
+
+async def _migrate_postgres(database: Database) -> None:
+    # An engine of its own, since these statements may take longer than a request's.
+    engine = create_async_engine(database.url, poolclass=NullPool, connect_args={"timeout": POSTGRES_CONNECT_S})
+    async with engine.begin() as db:
+        await db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOCK})")
+        await db.run_sync(_upgrade)
+
+
+async def _migrate_sqlite(database: Database, file: SqliteFile) -> None:
+    await asyncio.to_thread(file.create)
+    is_disk_full = await asyncio.to_thread(file.is_disk_full)
+    if is_disk_full:
+        logger.error(DISK_FULL)
+        await asyncio.to_thread(file.release_reserve)  # The server must start for anything to be deleted.
+    await _upgrade_sqlite(database)
+    await asyncio.to_thread(file.make_private)
+    if not is_disk_full:
+        await database.tidy()
+
+
+async def _upgrade_sqlite(database: Database) -> None:
+    engine = create_async_engine(
+        database.url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args={"timeout": LOCK_WAIT_S}
+    )
+    async with engine.connect() as db:
+        await db.exec_driver_sql("PRAGMA secure_delete = ON")
+        await db.exec_driver_sql("BEGIN IMMEDIATE")
+        await db.run_sync(_upgrade)
+        await db.exec_driver_sql("COMMIT")
+        await _scrub(db)
+        with suppress(DBAPIError):  # This one doesn't wait for a lock, but its holder comes here too.
+            await db.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+
+async def _scrub(db: AsyncConnection) -> None:
+    """Rewrite the file once, since the text that format 1 deleted may still lie in its free pages."""
+    if (await db.exec_driver_sql("PRAGMA user_version")).scalar() == SCRUBBED:
+        return
+    try:
+        await db.exec_driver_sql("PRAGMA auto_vacuum = FULL")  # Deleting then gives room back to the disk.
+        await db.exec_driver_sql("VACUUM")
+        await db.exec_driver_sql(f"PRAGMA user_version = {SCRUBBED}")
+    except DBAPIError as error:
+        logger.error("Deleted text stays in the store's file until a start can rewrite it: %s.", describe(error))
 
 
 def _upgrade(connection: Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(SCRIPTS).replace("%", "%%"))
     current = MigrationContext.configure(connection, opts={"version_table": FORMAT_TABLE}).get_current_revision()
-    if current and current not in {one.revision for one in ScriptDirectory.from_config(config).walk_revisions()}:
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    if current and current not in known:
         raise ValueError(f"its format, {current}, is from a newer release, so upgrade Raysponse")
     command.upgrade(config, "head")

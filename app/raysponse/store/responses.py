@@ -10,6 +10,8 @@ from raysponse.core.errors import ApiError, not_found
 from raysponse.core.paging import Page, PageQuery
 from raysponse.core.wire import JsonDict
 from raysponse.store import conversations, items, schema
+from raysponse.store.apps import Writers, is_among
+from raysponse.store.database import app_id_of, mark_as_deleting
 from raysponse.store.schema import responses
 
 # Built once, and one statement, since every reply waits for it.
@@ -49,6 +51,7 @@ async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> Non
         "conversation_id": origin.conversation_id,
         "conversation_end": origin.conversation_end,
         "body": response | {"output": []},
+        "app_id": app_id_of(db),
     }
     parent_id = await db.scalar(CREATE, row)
     history = origin.history() if origin.parent_id and not parent_id else []
@@ -83,16 +86,21 @@ async def history(db: AsyncConnection, tenant: str, id: str) -> list[JsonDict]:
     chain = chain.union_all(select(*links, chain.c.age + 1).where(responses.c.id == chain.c.parent_id))
     query = select(chain.c.conversation_id, chain.c.conversation_end, schema.items.c.body)
     query = query.outerjoin_from(chain, schema.items, schema.items.c.owner_id == chain.c.id)
-    if not (rows := (await db.execute(query.order_by(chain.c.age.desc(), schema.items.c.position))).all()):
+    rows = (await db.execute(query.order_by(chain.c.age.desc(), schema.items.c.position))).all()
+    if not rows:
         raise not_found("response", id)
     conversation_id, end, _ = rows[0]
-    earlier = (await conversations.history(db, tenant, conversation_id, end))[0] if conversation_id else []
+    earlier: list[JsonDict] = []
+    if conversation_id:
+        earlier, _ = await conversations.history(db, tenant, conversation_id, end)
     return earlier + [row.body for row in rows if row.body]
 
 
 async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
-    """Its items stay for as long as a later response continues from them."""
-    if not (await db.execute(update(responses).where(_is(tenant, id)).values(body=None))).rowcount:
+    """Delete a response. Its items stay for as long as a later response continues from them."""
+    mark_as_deleting(db)
+    deleted = await db.execute(update(responses).where(_is(tenant, id)).values(body=None))
+    if not deleted.rowcount:
         raise not_found("response", id)
     while id:
         # Locked even if it looks alive: whoever is deleting it now still sees its child, and would leave it behind.
@@ -106,14 +114,13 @@ async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
         id = row.parent_id
 
 
-async def expire(db: AsyncConnection, before: float, limit: int) -> int:
-    old = select(responses.c.tenant, responses.c.id).where(
-        responses.c.created_at < int(before), responses.c.body.is_not(None)
+async def written_before(db: AsyncConnection, writers: Writers, before: float, limit: int) -> list[tuple[str, str]]:
+    """The tenants and ids of some old responses, which this transaction then has to itself."""
+    query = select(responses.c.tenant, responses.c.id).where(
+        is_among(responses.c.app_id, writers), responses.c.created_at < int(before), responses.c.body.is_not(None)
     )
-    rows = (await db.execute(old.order_by(responses.c.created_at).limit(limit).with_for_update(skip_locked=True))).all()
-    for tenant, id in rows:
-        await remove(db, tenant, id)
-    return len(rows)
+    rows = await db.execute(query.limit(limit).with_for_update(skip_locked=True))
+    return [(tenant, id) for tenant, id in rows]
 
 
 def _is(tenant: str, id: str) -> ColumnElement[bool]:

@@ -6,10 +6,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raysponse.core.logs import logger
 
-ANSWERED = ("/v1/responses", "/v1/responses/compact", "/v1/chat/completions", "/v1/completions", "/health")
+UNLOGGED_ROUTES = ("/v1/responses", "/v1/responses/compact", "/v1/chat/completions", "/v1/completions", "/health")
 
 
 class RequestLog:
+    """Middleware that logs a request's method, route and status."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -20,7 +22,7 @@ class RequestLog:
             await send(message)
             if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "-")  # Its pattern: the path itself is the client's text.
-                if message["status"] >= 400 or route not in ANSWERED:
+                if message["status"] >= 400 or route not in UNLOGGED_ROUTES:
                     took_ms = (time.monotonic() - began) * 1000
                     logger.info("%s %s %d total_ms=%.0f", scope["method"], route, message["status"], took_ms)
 

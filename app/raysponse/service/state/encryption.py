@@ -3,12 +3,16 @@
 import base64
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from raysponse.core.errors import StartupError
+from raysponse.store import apps
+from raysponse.store.database import Database
 
 VERSION = "rs1"
 NONCE_BYTES = 12
@@ -19,15 +23,17 @@ class Cipher:
 
     def __init__(self, secrets: Sequence[str]) -> None:
         keys = [HKDF(SHA256(), 32, None, b"raysponse items").derive(secret.encode()) for secret in secrets]
-        self._ciphers = {f"{VERSION}.{hashlib.sha256(key).hexdigest()[:8]}": AESGCM(key) for key in keys}
+        self.key_ids = [hashlib.sha256(key).hexdigest()[:8] for key in keys]
+        self._ciphers = {f"{VERSION}.{id}": AESGCM(key) for id, key in zip(self.key_ids, keys, strict=True)}
 
     def seal(self, text: str, purpose: str, tenant: str) -> str:
-        (head, cipher), nonce = next(iter(self._ciphers.items())), os.urandom(NONCE_BYTES)
-        sealed = cipher.encrypt(nonce, text.encode(), f"{purpose}:{tenant}".encode())
+        head = f"{VERSION}.{self.key_ids[0]}"
+        nonce = os.urandom(NONCE_BYTES)
+        sealed = self._ciphers[head].encrypt(nonce, text.encode(), f"{purpose}:{tenant}".encode())
         return f"{head}.{base64.urlsafe_b64encode(nonce + sealed).decode()}"
 
     def open(self, token: str, purpose: str, tenant: str) -> str | None:
-        """None for what we didn't seal for this tenant."""
+        """The text, or None for what we didn't seal for this tenant."""
         head, _, body = token.rpartition(".")
         try:
             data = base64.urlsafe_b64decode(body)
@@ -35,3 +41,15 @@ class Cipher:
         except (KeyError, ValueError, InvalidTag):
             return None
         return plain.decode()
+
+
+async def check_keys(database: Database, cipher: Cipher, lost_key_ids: Collection[str]) -> None:
+    """Stop the start if the store holds items that this app encrypted under a key that it no longer has."""
+    needed = await database.read(apps.needed_keys, database.app.name)
+    missing = sorted(needed - {*cipher.key_ids, *lost_key_ids})
+    if missing:
+        raise StartupError(
+            f"The store holds items under an encryption key that this server lacks ({', '.join(missing)}): restore "
+            "encryption.key in the data folder, or add the key to RAYSPONSE_ENCRYPTION_KEY, or give those items up "
+            f"with RAYSPONSE_LOST_ENCRYPTION_KEYS={','.join(missing)}."
+        )

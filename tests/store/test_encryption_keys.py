@@ -1,0 +1,51 @@
+"""A start needs the keys of the encrypted items that the store holds, and no others."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from raysponse.core.errors import StartupError
+from raysponse.service.state.encryption import Cipher, check_keys
+from raysponse.store import apps, conversations
+from raysponse.store.database import App
+from raysponse.store.migrate import migrate
+from store.databases import using
+
+CHAT = App("chat")
+
+
+def start(url, *secrets, lost=(), app=CHAT):
+    async def work(database):
+        await migrate(database)
+        await check_keys(database, Cipher(secrets), lost)
+        await database.write(apps.register, app, None, Cipher(secrets).key_ids[0])
+
+    using(url, work, app)
+
+
+def store_sealed(url, secret):
+    item = {"id": "a", "type": "compaction", "encrypted_content": Cipher([secret]).seal("Hm.", "compaction", "")}
+    return using(url, lambda database: database.write(conversations.create, "", {}, [item]))["id"]
+
+
+def test_a_key_is_needed_for_as_long_as_an_item_under_it_is_stored(url):
+    start(url, "unused")
+    start(url, "old")
+    id = store_sealed(url, "old")
+    store_sealed(url, "a client's own")
+    (old_id,) = Cipher(["old"]).key_ids
+    with pytest.raises(StartupError, match=f"RAYSPONSE_LOST_ENCRYPTION_KEYS={old_id}\\."):
+        start(url, "new")
+    start(url, "new", "old")
+    start(url, "new", lost=[old_id])
+    start(url, "another app's", app=App("search"))
+    using(url, lambda database: database.write(conversations.remove, "", id))
+    start(url, "new")
+
+
+def test_format_1_needs_the_key_of_its_sealed_items(tmp_path):
+    url = f"sqlite:///{shutil.copy(Path(__file__).with_name('formats') / '1.db', tmp_path)}"
+    with pytest.raises(StartupError, match="encryption key that this server lacks"):
+        start(url, "new")
+    start(url, "a key for tests")
