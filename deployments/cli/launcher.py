@@ -111,9 +111,10 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
             deployments = {}
             for app in applications:
                 deployments.update(app.deployments)
-            for part in (*deployments.values(), *applications):  # A deployment's message says more.
-                if part.status == "DEPLOY_FAILED":
-                    raise StartupError(reason(part.message))
+            failures = [one.message for one in deployments.values() if one.status == "DEPLOY_FAILED"]
+            failures += [app.message for app in applications if app.status == "DEPLOY_FAILED"]
+            if failures:
+                raise StartupError(reason(failures[0]))  # A deployment's message says more than its application's.
             for name, deployment in deployments.items():
                 line = f"{name}: {'ready' if deployment.status == 'HEALTHY' else 'loading'}"
                 if line not in shown:

@@ -4,16 +4,20 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from support.scripted import scripted_server
 from support.wire import final_of, read_events
 
 FORMATS = Path(__file__).with_name("formats")
 
 
-def test_format_1_opens_whole(tmp_path):
-    then = json.loads((FORMATS / "1.json").read_text())
-    ids, replies = then["ids"], then["replies"]
-    shutil.copy(FORMATS / "1.db", tmp_path / "store.db")
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_format_opens_whole(tmp_path, number):
+    then = json.loads((FORMATS / f"{number}.json").read_text())
+    ids = then["ids"]
+    replies = then["replies"]
+    shutil.copy(FORMATS / f"{number}.db", tmp_path / "store.db")
     with scripted_server(tmp_path) as api:  # Its key, "a key for tests", sealed the encrypted item.
 
         def has_in_prompt(*texts, **fields):

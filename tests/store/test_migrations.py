@@ -2,13 +2,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect
 
 from raysponse.core.errors import StartupError
+from raysponse.store import apps
 from raysponse.store.database import parse_url
-from raysponse.store.migrate import migrate
+from raysponse.store.migrate import SCRIPTS, migrate
 from raysponse.store.schema import FORMAT_TABLE, metadata
 from store.databases import row_counts, sql, using
 
@@ -36,6 +39,32 @@ def test_the_migrations_build_the_schema(url):
             await connection.run_sync(compare)
 
     using(url, check)
+
+
+def test_rows_of_format_1_are_kept_and_name_no_app(new_store):
+    def make_format_1(connection):
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(SCRIPTS))
+        command.upgrade(config, "1")
+
+    async def create(database):
+        async with database.engine.begin() as connection:
+            await connection.run_sync(make_format_1)
+
+    url = new_store()
+    if url.startswith("sqlite"):
+        Path(parse_url(url).database).parent.mkdir()
+    using(url, create)
+    sealed = '{"id":"a","type":"reasoning","encrypted_content":"rs1.%s.AAAA"}'
+    sql(
+        url,
+        "INSERT INTO responses (id, tenant, created_at, body) VALUES ('r', '', 1, '{}')",
+        f"INSERT INTO items VALUES ('r', 0, '', 'a', 'input', '{sealed % 'aaaaaaaa'}')",
+        f"INSERT INTO items VALUES ('r', 1, '', 'a', 'output', '{sealed % 'bbbbbbbb'}')",
+    )
+    using(url, migrate)
+    assert sql(url, "SELECT id, app_id FROM responses") == [("r", None)]
+    assert using(url, lambda database: database.read(apps.needed_keys, "any")) == {"bbbbbbbb"}
 
 
 def test_a_newer_format_is_refused_untouched(new_store):

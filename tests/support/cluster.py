@@ -36,7 +36,8 @@ def write_config(folder, **args):
 
 class Server:
     def __init__(self, folder, *arguments):
-        port, self.log = free_port(), folder / "server.log"
+        port = free_port()
+        self.log = folder / "server.log"
         self.url = f"http://127.0.0.1:{port}"
         self.sdk = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         with self.log.open("w") as log:

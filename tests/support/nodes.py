@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -23,7 +24,7 @@ WORKER = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20}  # Ray 
 
 
 class Driver:
-    def __init__(self, folder, port, tracing):
+    def __init__(self, folder, port, tracing, head_variables, worker_count):
         os.environ["RAYSPONSE_DATA_DIR"] = str(folder)
         os.environ.update(local_ray_environment(folder / "home"))
         os.environ.update(
@@ -40,9 +41,12 @@ class Driver:
         from ray.serve._private.api import serve_start
         from ray.serve.schema import TracingConfig
 
-        head = WORKER | {"num_gpus": 0, "num_cpus": 1, "include_dashboard": False}
-        self.cluster = Cluster(initialize_head=True, head_node_args=head)
-        self.workers = [self.cluster.add_node(**WORKER) for _ in range(2)]
+        head = WORKER | {"num_gpus": 0, "include_dashboard": False}  # It has no CPU, as KubeRay's has none.
+        with patch.dict(os.environ, head_variables):
+            self.cluster = Cluster(initialize_head=True, head_node_args=head)
+        self.workers = []
+        for _ in range(worker_count):
+            self.add_worker({})
         ray.init(self.cluster.address, namespace="serve", log_to_driver=False)
         self.client = serve_start(
             http_options={"host": "127.0.0.1", "port": port},
@@ -50,14 +54,25 @@ class Driver:
             global_tracing_config=TracingConfig(enabled=tracing, sampling_ratio=1),
         )
 
+    def add_worker(self, variables):
+        with patch.dict(os.environ, variables):
+            self.workers.append(self.cluster.add_node(**WORKER, labels={"role": "worker"}))
+
     def deploy(self, args, deployments):
+        self.deploy_all([{"args": args, "deployments": deployments}])
+
+    def deploy_all(self, applications):
         from ray.serve.schema import ServeDeploySchema
 
-        application = {"import_path": "support.reciting_app:build", "args": args, "deployments": deployments}
-        self.client.deploy_apps(ServeDeploySchema(applications=[application]))
+        ours = [{"import_path": "support.reciting_app:build"} | application for application in applications]
+        self.client.deploy_apps(ServeDeploySchema(applications=ours))
 
-    def application(self):
-        return self.client.get_serve_details()["applications"]["default"]
+    def application(self, name="default"):
+        return self.client.get_serve_details()["applications"][name]
+
+    def call(self, function, *arguments):
+        """In a process that is connected to the cluster."""
+        return function(*arguments)
 
     def ask_each(self, deployment, method):
         from ray import serve
@@ -88,7 +103,8 @@ def _call(method, *arguments):
 
 class Nodes:
     def __init__(self, folder, pool, port):
-        self.folder, self.model = folder, write_checkpoint(folder / "model", CAPABLE).folder
+        self.folder = folder
+        self.model = write_checkpoint(folder / "model", CAPABLE).folder
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=120, limits=httpx.Limits())
         (self.model / "model.safetensors").touch()
         self._pool = pool
@@ -96,13 +112,14 @@ class Nodes:
     def __getattr__(self, method):
         return partial(lambda *arguments: self._pool.submit(_call, method, *arguments).result())
 
-    def replicas(self, deployment):
-        """The running ones whose process lives."""
+    def replicas(self, deployment, states=("RUNNING",)):
+        """Those in one of these states whose process lives."""
         replicas = self.application()["deployments"].get(deployment, {}).get("replicas", [])
-        return [one for one in replicas if one["state"] == "RUNNING" and lives(one["pid"])]
+        return [one for one in replicas if one["state"] in states and lives(one["pid"])]
 
     def pids(self, deployment):
-        return {replica["pid"] for replica in self.replicas(deployment)}
+        """Of those that serve. A replica has applied a new `user_config` before Serve stops calling it UPDATING."""
+        return {replica["pid"] for replica in self.replicas(deployment, ("RUNNING", "UPDATING"))}
 
     def wait_for(self, counts):
         wait_until(lambda: all(len(self.replicas(name)) == count for name, count in counts.items()), 180, 0.25)
@@ -124,13 +141,18 @@ def lives(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
-@contextmanager
 def three_nodes(tracing=False):
-    folder, port = Path(tempfile.mkdtemp(prefix="r")), free_port()  # Ray's sockets need a short path.
+    return ray_nodes(worker_count=2, tracing=tracing)
+
+
+@contextmanager
+def ray_nodes(worker_count, head_variables=(), tracing=False):
+    folder = Path(tempfile.mkdtemp(prefix="r"))  # Ray's sockets need a short path.
+    port = free_port()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(os.getpid).result())
         try:
-            pool.submit(_start, folder, port, tracing).result()
+            pool.submit(_start, folder, port, tracing, head_variables, worker_count).result()
             yield Nodes(folder, pool, port)
         finally:
             for one in [*process.children(recursive=True), process]:

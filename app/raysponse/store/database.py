@@ -31,6 +31,8 @@ SQLITE_BUSY_S = 0.5  # Short, since a checkpoint that waits for readers holds up
 POSTGRES_CONNECT_S = 10
 POSTGRES_STATEMENT_S = 30
 HEALTH_S = 2
+REWRITE_BYTES = 32 << 20  # Writes wait for a rewrite, so a larger store gets none.
+REWRITE_SHARE = 0.01  # Of the time.
 COMMITS_KEPT_S = 900  # Far longer than a write is retried.
 
 RECORD_COMMIT = postgresql.insert(commits).on_conflict_do_nothing()
@@ -102,6 +104,8 @@ class Database:
         self.file = SqliteFile(str(url.database)) if self.is_sqlite else None
         self.engine = _create_engine(url, app)
         self._sqlite_writer = asyncio.Lock()  # SQLite has one writer, and makes the others poll.
+        self._has_deleted = False
+        self._next_rewrite_at = 0.0
         self._is_down = False
         self._probe: asyncio.Task[bool] | None = None
 
@@ -134,11 +138,13 @@ class Database:
         return probe.done() and probe.result()
 
     async def tidy(self) -> None:
-        """Housekeeping for every few seconds. On SQLite it erases what a busy reader kept in the WAL at a delete."""
+        """Housekeeping for every few seconds. On SQLite it erases what a delete could not erase at once."""
         if not self.file:
             await self.write(_forget_old_commits)
             return
         async with self._sqlite_writer:
+            if self._has_deleted and time.monotonic() >= self._next_rewrite_at:
+                await self._rewrite(self.file)
             await self._empty_wal()
         await asyncio.to_thread(self.file.fill_reserve)
 
@@ -176,6 +182,7 @@ class Database:
         finally:
             try:
                 if write.is_deleting:
+                    self._has_deleted = True
                     await self._empty_wal()
                     await asyncio.to_thread(file.fill_reserve)  # Before other writes can take its room.
             finally:
@@ -223,6 +230,17 @@ class Database:
                 return result
             await asyncio.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+    async def _rewrite(self, file: SqliteFile) -> None:
+        """Rewrite a small store. `secure_delete` misses the odd copy of a row that SQLite once moved between pages."""
+        if await asyncio.to_thread(file.size) > REWRITE_BYTES:
+            return
+        began = time.monotonic()
+        with suppress(DBAPIError):  # A later `tidy` tries again.
+            async with self.engine.connect() as db:
+                await db.exec_driver_sql("VACUUM")
+            self._has_deleted = False
+        self._next_rewrite_at = began + (time.monotonic() - began) / REWRITE_SHARE
 
     async def _empty_wal(self) -> None:
         """Move the WAL's pages to the database and cut it to nothing, since it holds old versions of pages."""

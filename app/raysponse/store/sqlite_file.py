@@ -39,6 +39,9 @@ class SqliteFile:
             except PermissionError:
                 logger.warning("The mode of %s can't be changed, so other users may be able to read it.", file)
 
+    def size(self) -> int:
+        return self._path.stat().st_size
+
     def is_disk_full(self) -> bool:
         return shutil.disk_usage(self._path.parent).free < ROOM_TO_START_BYTES
 
@@ -50,7 +53,7 @@ class SqliteFile:
                 held = reserve.tell()
                 disk = shutil.disk_usage(self._path.parent)
                 room = min(held + disk.free, disk.total // 8)
-                wanted = min(MIN_RESERVE_BYTES + self._path.stat().st_size, MAX_RESERVE_BYTES, room)
+                wanted = min(MIN_RESERVE_BYTES + self.size(), MAX_RESERVE_BYTES, room)
                 for _ in range((wanted - held) // BLOCK_BYTES):
                     reserve.write(os.urandom(BLOCK_BYTES))  # Zeros take no room on a disk that compresses.
 

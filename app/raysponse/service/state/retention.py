@@ -8,13 +8,13 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from itertools import pairwise
 from typing import Literal
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError
+from raysponse.core.logs import log_failure
 from raysponse.service.background import Runs
 from raysponse.store import apps, conversations, responses, runs
 from raysponse.store.apps import AppRecord, Writers
@@ -108,6 +108,10 @@ async def _expire_responses(db: AsyncConnection, writers: Writers, before: float
 
 async def _repeat(work: Callable[[], Awaitable[None]], period_s: float) -> None:
     while True:
-        with suppress(ApiError):  # It has been logged.
+        try:
             await work()
+        except ApiError:
+            pass  # It has been logged.
+        except Exception as error:
+            log_failure("The store's housekeeping failed", error)
         await asyncio.sleep(period_s)
