@@ -43,9 +43,6 @@ class Forward(Protocol):
         """Forgets whatever is kept for a sequence outside its blocks."""
 
 
-CarryingForward = Forward
-
-
 def free_memory(device: torch.device) -> int:
     """The bytes that a device has free."""
     if device.type == "cuda":
