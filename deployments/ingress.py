@@ -83,6 +83,11 @@ class IngressReplica:
         except StartupError as error:  # Raising would have Serve stop every ingress replica.
             logger.error("The new user_config was not applied. %s", error)
 
+    async def drain(self, timeout_s: float) -> None:
+        """Stop admitting, and end every reply within about this time. The launcher calls it before it stops Ray."""
+        assert self._service
+        await self._service.drain(timeout_s)
+
     async def __del__(self) -> None:
         if self._service:  # Serve has drained the requests, and doesn't know of background runs.
             await self._service.runs.drain()

@@ -1,11 +1,15 @@
 """Runs a Serve config on a Ray of its own, and leaves no process behind."""
 
+import asyncio
 import logging
+import math
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import psutil
 import ray
@@ -21,6 +25,7 @@ from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 from ..config.schema import AppConfig, ModelConfig
+from ..ingress import INGRESS
 from ..remote import reason
 from .preflight import check_address, check_installation, check_memory, check_vllm, checked_apps
 from .serve_file import our_applications
@@ -29,6 +34,9 @@ from .watchdog import start_watchdog
 DASHBOARD_PORT = 8265
 OBJECT_STORE_BYTES = 256 << 20  # Jobs and chunks travel by gRPC. Ray's default would claim a third of the memory.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SAME_SIGNAL_S = 0.05
+LAST_EVENTS_S = 0.3  # For them to pass through the proxy.
+DRAIN_MARGIN_S = 3  # Beyond `drain_s`, a replica that has not answered is given up.
 
 
 def launch(document: JsonDict, console: Console) -> None:
@@ -48,8 +56,11 @@ def launch(document: JsonDict, console: Console) -> None:
         console.print(f"Dashboard: http://{dashboard}  (its token is in {Path.home() / '.ray' / 'auth_token'})")
         url_host = f"[{host}]" if ":" in host else host
         console.print(f"API:       http://{url_host}:{port}/v1")
-        while True:
-            signal.pause()
+        with suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+        console.print("Stopping, once running replies have ended. A second signal stops at once.")
+        _drain(apps, console)
     except KeyboardInterrupt:
         console.print("Stopping")
     finally:
@@ -76,14 +87,15 @@ def _fetch_models(models: list[ModelConfig], console: Console) -> None:
 
 def _start(config: ServeDeploySchema, console: Console) -> str:
     console.print("Starting Ray")
-    _on_stop_signals(signal.default_int_handler)
+    interrupt = _Interrupt()
+    _on_stop_signals(interrupt)
     context = ray.init(
         namespace="serve",
         dashboard_port=_dashboard_port(),
         object_store_memory=OBJECT_STORE_BYTES,
         logging_level=logging.ERROR,
     )
-    _on_stop_signals(signal.default_int_handler)  # Ray has put its own in place.
+    _on_stop_signals(interrupt)  # Ray has put its own in place.
     client = serve_start(
         http_options=config.http_options.model_dump(),
         proxy_location=config.proxy_location,
@@ -125,14 +137,49 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
             time.sleep(0.5)
 
 
+def _drain(apps: dict[str, AppConfig], console: Console) -> None:
+    """Have every ingress replica end its replies. Ray's processes block SIGINT, so they outlive a terminal's Ctrl-C."""
+
+    async def drain(name: str, timeout_s: float) -> None:
+        try:
+            if serve.status().applications[name].deployments[INGRESS].replica_states:
+                await serve.get_deployment_handle(INGRESS, name).broadcast("drain", timeout_s).results_async()
+        except Exception as error:
+            console.print(f"The application {name} could not be drained ({type(error).__name__}).")
+
+    async def drain_all() -> None:
+        await asyncio.gather(*(drain(name, app.drain_s) for name, app in apps.items()))
+        await asyncio.sleep(LAST_EVENTS_S)
+
+    # On a thread, so that neither a stuck replica nor Ray's own code can hold up a second signal.
+    thread = threading.Thread(target=asyncio.run, args=[drain_all()], daemon=True)
+    thread.start()
+    thread.join(max(app.drain_s for app in apps.values()) + DRAIN_MARGIN_S)
+
+
 def _stop() -> None:
-    _on_stop_signals(signal.SIG_IGN)  # An impatient second Ctrl-C must not cut the clean-up short.
+    _on_stop_signals(signal.SIG_IGN)  # A further signal must not cut the clean-up short.
     descendants = psutil.Process().children(recursive=True)
     ray.shutdown()
     for process in descendants:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(descendants, timeout=5)
+
+
+class _Interrupt:
+    """A signal handler that raises KeyboardInterrupt.
+
+    Two signals in one instant count as one, since a wrapper may pass on a Ctrl-C that the terminal also sent us.
+    """
+
+    def __init__(self) -> None:
+        self._last_at = -math.inf
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if time.monotonic() - self._last_at > SAME_SIGNAL_S:
+            self._last_at = time.monotonic()
+            raise KeyboardInterrupt
 
 
 def _on_stop_signals(handler: "signal._HANDLER") -> None:

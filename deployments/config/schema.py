@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -130,6 +131,7 @@ class AppConfig(Section):
     store: str | None = Field(None, repr=False)
     retention_days: PositiveFloat | None = None
     retention_scope: Scope = "app"
+    drain_s: NonNegativeFloat = 8  # `docker stop` kills after ten seconds.
     allow_no_api_key: bool = False
     allowed_origins: list[Annotated[str, AfterValidator(normalize_origin)]] = []
     allowed_hosts: list[Annotated[str, AfterValidator(normalize_host)]] = []

@@ -9,6 +9,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from support.cluster import SMALL_MODEL, served, write_config
+from support.nodes import lives
 from support.scripted import scripted_server, wait_until
 
 KEY = "a-very-secret-key"
@@ -24,7 +25,8 @@ def server(tmp_path_factory):
 
 
 def test_a_chain_goes_on_through_either_ingress(server):
-    previous, sizes = None, []
+    previous = None
+    sizes = []
     for _ in range(6):
         reply = server.sdk.responses.create(input="Hi", previous_response_id=previous, max_output_tokens=2)
         previous = reply.id
@@ -42,7 +44,7 @@ def test_the_key_is_in_no_command_line_or_log(server):
     assert [text for text in (*lines, server.log.read_text()) if KEY in text] == []
 
 
-def test_every_answered_response_survives_sigkill_under_load(server, tmp_path):
+def test_sigkill_of_the_launcher_leaves_no_process_and_loses_no_answered_response(server, tmp_path):
     answered = []
 
     def ask_until_it_dies():
@@ -54,9 +56,9 @@ def test_every_answered_response_survives_sigkill_under_load(server, tmp_path):
         for _ in range(8):
             pool.submit(ask_until_it_dies)
         wait_until(lambda: len(answered) >= 60)
-        for process in (*server.descendants(), psutil.Process(server.process.pid)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        pids = [process.pid for process in server.descendants()]
+        server.process.kill()
+        wait_until(lambda: not any(map(lives, pids)), timeout_s=10)
     with scripted_server(tmp_path, f"sqlite:///{server.log.with_name('kept.db')}", [KEY]) as successor:
         successor.sdk.api_key = KEY
         assert [successor.sdk.responses.retrieve(one.id) for one in answered] == answered

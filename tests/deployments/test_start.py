@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from raysponse.core.errors import StartupError
+from raysponse.deployments import graph
 from raysponse.deployments.cli.serve_file import load, our_args
 from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.schema import AppConfig
@@ -84,6 +85,13 @@ def test_an_open_address_with_a_key_or_on_purpose(tmp_path, monkeypatch, args, v
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     Installation.of(AppConfig(models=[{"model": "any"}], **args)).check_exposure("0.0.0.0")
+
+
+def test_serves_own_commands_refuse_an_open_address_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYSPONSE_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(graph, "listening_host", lambda: "::")
+    with pytest.raises(StartupError, match="would listen on :: with no API key"):
+        graph.build({"models": [{"model": "any"}]})
 
 
 def test_a_lost_encryption_key_is_not_replaced(tmp_path):

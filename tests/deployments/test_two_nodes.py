@@ -3,7 +3,9 @@
 import pytest
 
 from raysponse.core.errors import StartupError
+from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.nodes import check_agreement
+from raysponse.deployments.config.schema import AppConfig
 from support.nodes import ray_nodes
 from support.scripted import wait_until
 
@@ -64,7 +66,7 @@ def test_one_apps_retention_spares_the_others_responses(nodes):
 
 def test_a_worker_that_disagrees_with_the_head_stops_the_start(nodes):
     nodes.add_worker({"RAYSPONSE_API_KEY": "team=another-key"})
-    nodes.deploy_all([application(nodes, "third")])
-    assert "RAYSPONSE_API_KEY differs between the head node and" in status_once_settled(nodes, "third")["message"]
+    with pytest.raises(StartupError, match="RAYSPONSE_API_KEY differs between the head node and the node"):
+        nodes.call(Installation.of, AppConfig(models=[{"model": "any"}]))
     with pytest.raises(StartupError, match="but not on a head without keys"):
         nodes.call(check_agreement, {}, "a head without keys")
