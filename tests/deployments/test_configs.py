@@ -24,7 +24,8 @@ def documents(name):
 )
 def test_a_serve_config_is_valid_for_ray_and_for_us(document):
     (application,) = ServeDeploySchema(**document).applications
-    (config := AppConfig(**application.args)).check()
+    config = AppConfig(**application.args)
+    config.check()
     for deployment in application.deployments:
         assert len(UserConfig(**deployment.user_config).defaults_for(config)) == len(config.models)
     assert all(model.ray_actor_options["num_gpus"] for model in config.models)  # Else no GPU node would be added.
@@ -32,7 +33,8 @@ def test_a_serve_config_is_valid_for_ray_and_for_us(document):
 
 def test_the_example_for_vllm_is_valid_and_takes_eight_gpus():
     (application,) = ServeDeploySchema(**documents("vllm.yaml")[0]).applications
-    (config := AppConfig(**application.args)).check()
+    config = AppConfig(**application.args)
+    config.check()
     assert [place(model, config).gpus for model in config.models] == [8]
 
 

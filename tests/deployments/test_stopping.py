@@ -1,4 +1,4 @@
-"""SIGTERM drains. One server has two applications, of which one waits two seconds for its replies and one far longer."""
+"""SIGTERM drains. Of the two applications, one waits two seconds for its replies and one far longer."""
 
 import httpx
 import pytest
@@ -8,7 +8,7 @@ from raysponse.deployments.cli.serve_file import IMPORT_PATH
 from support.cluster import SMALL_MODEL, served
 from support.nodes import lives
 from support.scripted import wait_until
-from support.wire import final_of, read_events
+from support.wire import read_events
 
 DRAIN_S = {"hasty": 2, "patient": 300}
 
@@ -38,13 +38,14 @@ def test_sigterm_lets_replies_finish_ends_the_rest_and_yields_to_a_second_signal
     endless = stream("patient", 8000)
     too_long = stream("hasty", 8000)
     short = stream("patient", 100)
-    _, too_long_start, short_start = map(next, (endless, too_long, short))
+    for events in (endless, too_long, short):
+        next(events)
     pids = [process.pid for process in server.descendants()]
 
     server.process.terminate()
     wait_until(is_refusing)
-    assert [event["type"] for event in [too_long_start, *too_long][-2:]] == ["error", "response.failed"]
-    assert final_of([short_start, *short])["usage"]["output_tokens"] == 100
+    assert [event["type"] for event in too_long][-2:] == ["error", "response.failed"]
+    assert list(short)[-1]["response"]["usage"]["output_tokens"] == 100
     assert server.process.poll() is None
 
     assert server.interrupt() == 0

@@ -31,7 +31,8 @@ def new_store(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def replicas(new_store, tmp_path_factory):
-    url, folder = new_store(), tmp_path_factory.mktemp
+    url = new_store()
+    folder = tmp_path_factory.mktemp
     with scripted_server(folder("one"), url) as one, scripted_server(folder("other"), url) as other:
         yield url, one, other
 

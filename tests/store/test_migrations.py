@@ -73,7 +73,8 @@ def test_a_newer_format_is_refused_untouched(new_store):
             return Path(parse_url(url).database).read_bytes()
         return sql(url, f"SELECT relname, version_num FROM pg_class, {FORMAT_TABLE} ORDER BY 1")
 
-    using(url := new_store(), migrate)
+    url = new_store()
+    using(url, migrate)
     sql(url, f"UPDATE {FORMAT_TABLE} SET version_num = '999'", "DROP TABLE events")
     before = contents()
     with pytest.raises(StartupError, match="999, is from a newer release"):
@@ -82,7 +83,8 @@ def test_a_newer_format_is_refused_untouched(new_store):
 
 
 def test_a_file_that_is_no_database_is_refused_untouched(tmp_path):
-    (path := tmp_path / "notes").write_text("Not a database.")
+    path = tmp_path / "notes"
+    path.write_text("Not a database.")
     with pytest.raises(StartupError, match="can't be opened"):
         using(f"sqlite:///{path}", migrate)
     assert path.read_text() == "Not a database."
