@@ -18,9 +18,9 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from raysponse.core.ids import new_id
 from raysponse.core.request.items import Message, Text
 from raysponse.core.request.settings import Settings
-from raysponse.core.request.turn import Turn
+from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.core.wire import JsonDict
-from raysponse.service.state.persistence import TurnWriter, recall
+from raysponse.service.state.persistence import TurnWriter, load_history
 from raysponse.store import schema
 from raysponse.store.database import Database, parse_url
 from raysponse.store.migrate import migrate
@@ -67,11 +67,13 @@ async def measure(database: Database) -> str:
 
     async def save() -> None:
         nonlocal turn
-        await database.write(TurnWriter(turn, None).end, reply := response())
+        reply = response()
+        await database.write(TurnWriter(LoadedTurn(turn, turn.items, seed=0)).finish, reply, is_created=False)
         turn = replace(turn, previous_response_id=reply["id"])
 
     async def load() -> None:
-        assert len((await recall(database, turn)).history or []) == 2 * TURNS
+        history, _ = await load_history(database, turn)
+        assert len(history) == 2 * TURNS
 
     return await timed(save, TURNS) + await timed(load, LOADS)
 

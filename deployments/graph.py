@@ -6,6 +6,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from raysponse.api.transport.http import RETRY_AFTER_S
+from raysponse.api.transport.slots import MAX_REQUESTS
 from raysponse.engine.admission import OVERDRAFT
 
 from .config.installation import Installation
@@ -39,7 +40,7 @@ def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Applic
     parser = parser.options(max_ongoing_requests=16)
     stage = _beside_store(args.ingress, installation)
     ingress = _deployment(IngressReplica, INGRESS, stage, {"target_ongoing_requests": 256}).options(
-        max_ongoing_requests=4096,
+        max_ongoing_requests=MAX_REQUESTS,
         max_queued_requests=1024,
         backpressure_config={"status_code": 429, "retry_after_s": RETRY_AFTER_S},
     )

@@ -70,6 +70,7 @@ class IngressReplica:
             McpClient(config.mcp_servers, config.mcp_timeout_s),
         )
         self._app = create_app(self._service, installation.tenants, _browser_policy(config, host))
+        self._service.start()
         detach(keep_house(database, config.retention_days, config.retention_scope, _other_apps_may_start))
         gc.freeze()  # A full collection of all that is loaded would stall every stream for 50 ms.
 

@@ -3,7 +3,7 @@
 from ray.serve import metrics
 
 from raysponse.engine.interface import EngineStats
-from raysponse.service.monitor import Monitor, Report
+from raysponse.service.reply.monitor import Monitor, Report
 
 SECONDS = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 10, 30, 60, 180, 600]
 
@@ -33,12 +33,14 @@ class MetricsMonitor(Monitor):
 
     def ended(self, report: Report) -> None:
         super().ended(report)
-        tags, usage = {"model": report.model}, report.draft.usage
-        self._replies.inc(1, tags | {"outcome": report.draft.outcome})
+        tags = {"model": report.model}
+        self._replies.inc(1, tags | {"outcome": report.status})
         for kind in ("input", "cached", "output", "reasoning"):
-            if count := getattr(usage, f"{kind}_tokens"):
+            count = getattr(report.usage, f"{kind}_tokens")
+            if count:
                 self._tokens.inc(count, tags | {"kind": kind})
-        if malformed := report.malformed_calls:
+        malformed = report.malformed_calls
+        if malformed:
             self._malformed.inc(malformed, tags)
         for histogram, seconds in (self._first, report.first_token_s), (self._between, report.between_tokens_s):
             if seconds is not None:
@@ -53,7 +55,8 @@ class EngineMetrics:
     """A model replica's."""
 
     def __init__(self, model: str) -> None:
-        self._tags, self._counted = {"model": model}, 0
+        self._tags = {"model": model}
+        self._counted = 0
         self._running = _gauge("running", "Sequences that hold cache blocks.")
         self._waiting = _gauge("waiting", "Sequences that wait for their turn.")
         self._cache = _gauge("cache_use", "The share of cache blocks that running sequences hold.")
@@ -63,6 +66,7 @@ class EngineMetrics:
         self._running.set(load.running, self._tags)
         self._waiting.set(load.waiting, self._tags)
         self._cache.set(load.cache_use, self._tags)
-        if new := load.preemptions - self._counted:
+        new = load.preemptions - self._counted
+        if new:
             self._preemptions.inc(new, self._tags)
             self._counted = load.preemptions

@@ -1,4 +1,4 @@
-"""A model replica: one engine, behind the Job and Chunk protocol."""
+"""A model replica: one engine, which takes jobs and streams their chunks."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
-from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job, ReplicaMessage
+from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job, ModelInfo, ReplicaMessage
 from raysponse.core.model_source import ModelSource
 from raysponse.core.tasks import keep_alive
 from raysponse.engine.admission import Admission
@@ -22,13 +22,19 @@ from .config.placement import Placement
 from .config.schema import ModelConfig
 from .metrics import EngineMetrics
 from .replica import show_logs
+from .served_models import fingerprint_of
 
 HEARTBEAT_S = 1.0
 
 
 class AnyEngine(Protocol):
+    """Our own engine, or vLLM's."""
+
     @property
     def load(self) -> EngineStats: ...
+
+    @property
+    def context_tokens(self) -> int: ...
 
     def is_healthy(self, stuck_after_s: float) -> bool: ...
 
@@ -38,19 +44,24 @@ class AnyEngine(Protocol):
 class ModelReplica:
     async def __init__(self, config: ModelConfig, placement: Placement) -> None:  # type: ignore[misc]
         show_logs()
-        checkpoint = await asyncio.to_thread(ModelSource.fetch, config.model, config.revision, weights=True)
-        threads, gpu_share = config.threads or placement.threads(), min(1, placement.gpus or 1)
-        options = replace(config.engine_options, threads=threads, gpu_share=gpu_share)
-        self._revisions = {"": checkpoint.fingerprint}  # By adapter.
-        self._engine = await self.start(config, placement, checkpoint, options)
+        source = await asyncio.to_thread(ModelSource.fetch, config.model, config.revision, weights=True)
+        fingerprint = fingerprint_of(config, source)
+        threads = config.threads or placement.threads()
+        options = replace(config.engine_options, threads=threads, gpu_share=min(1, placement.gpus or 1))
+        self._revisions = {"": source.fingerprint}  # By adapter.
+        self._engine = await self.start(config, placement, source, options)
+        # The hub's branch may move on, so an ingress is told the very commit.
+        loaded = config.model_dump() | {"revision": source.commit or config.revision}
+        self._info = ModelInfo(fingerprint, self._engine.context_tokens, loaded)
         self._stuck_after_s = config.stuck_after_s
-        self._admission, self._metrics = Admission(config.max_requests), EngineMetrics(config.served_name)
+        self._admission = Admission(config.max_requests)
+        self._metrics = EngineMetrics(config.served_name)
 
     async def start(
-        self, config: ModelConfig, placement: Placement, checkpoint: ModelSource, options: EngineOptions
+        self, config: ModelConfig, placement: Placement, source: ModelSource, options: EngineOptions
     ) -> AnyEngine:
-        runner = await asyncio.to_thread(self.load, checkpoint.folder, options)
-        tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        runner = await asyncio.to_thread(self.load, source.folder, options)
+        tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
         return Engine(runner, tokenizer, options.max_sequences, speculate=options.speculate)
 
     def load(self, folder: Path, options: EngineOptions) -> Runner:
@@ -58,23 +69,28 @@ class ModelReplica:
 
         return load_runner(folder, options)
 
-    async def generate(self, job: Job) -> AsyncIterator[ReplicaMessage]:
+    async def generate(self, job: Job) -> AsyncIterator[ReplicaMessage | ModelInfo]:
         try:
-            if not (revision := self._revisions.get(job.adapter)):
-                raise unavailable("The model's replicas are being updated, and this one lacks the adapter.")
-            if job.revision not in ("", revision):
-                raise unavailable("The model was replaced while it wrote this reply.")
+            if not self._is_planned_for_us(job):
+                yield self._info
+                return
+            revision = self._revisions[job.adapter]
             if not self._engine.is_healthy(self._stuck_after_s):
                 raise overloaded()  # Until Serve takes this replica away. The job is not to blame.
             with self._admission.admit(job):
-                chunks: AsyncGenerator[ReplicaMessage, None] = self._engine.generate(job)
-                async with aclosing(keep_alive(chunks, self._heartbeat, HEARTBEAT_S)) as messages:
-                    async for message in messages:
-                        if isinstance(message, Accepted):
-                            message = replace(message, revision=revision)
-                        yield message
+                messages: AsyncGenerator[ReplicaMessage, None] = self._engine.generate(job)
+                async with aclosing(keep_alive(messages, self._heartbeat, HEARTBEAT_S)) as with_heartbeats:
+                    async for message in with_heartbeats:
+                        yield replace(message, revision=revision) if isinstance(message, Accepted) else message
         except (ApiError, ReplicaLost) as error:
             yield Failed(error)
+
+    async def describe(self) -> ModelInfo:
+        return self._info
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        """For the router, which prefers the replicas that a job was planned for."""
+        return {"fingerprint": self._info.fingerprint}
 
     async def check_health(self) -> None:
         self._check_engine()
@@ -83,6 +99,15 @@ class ModelReplica:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._engine.load
         return {"cache_use": load.cache_use, "backlog_steps": load.backlog_steps}
+
+    def _is_planned_for_us(self, job: Job) -> bool:
+        """A job that has output can't be planned again, so it fails here if it isn't."""
+        has_our_files = job.fingerprint == self._info.fingerprint
+        if not job.resumed:
+            return has_our_files and job.context_tokens <= self._info.context_tokens
+        if not has_our_files or job.revision != self._revisions[job.adapter]:
+            raise unavailable("The model was replaced while it wrote this reply.")
+        return True
 
     def _heartbeat(self) -> Heartbeat:
         self._check_engine()

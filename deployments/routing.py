@@ -24,13 +24,16 @@ class CacheRouter(FIFOMixin, RequestRouter):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
         self._on_their_way.pop(id(pending_request), None)
-        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        job = pending_request.args[0]
+        # During an update, a job goes to the replicas that it was planned for, while there are any.
+        matching = [one for one in candidate_replicas if one.replica_metadata.get("fingerprint") == job.fingerprint]
+        replicas = {replica.replica_id.unique_id: replica for replica in matching or candidate_replicas}
         loads = {name: self._replica_queue_len_cache.get(one.replica_id) or 0 for name, one in replicas.items()}
         for replica_id in self._on_their_way.values():
             if replica_id.unique_id in loads:
                 loads[replica_id.unique_id] += 1
         full = candidate_replicas[0].max_ongoing_requests // OVERDRAFT
-        ranked = [replicas[name] for name in self._affinity.rank(pending_request.args[0], loads, full)]
+        ranked = [replicas[name] for name in self._affinity.rank(job, loads, full)]
         self._on_their_way[id(pending_request)] = ranked[0].replica_id
         return [[replica] for replica in ranked]
 

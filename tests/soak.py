@@ -1,90 +1,235 @@
-"""2,000 mixed requests on three nodes, with disconnects, 20 kills and a rolling update: `make soak`."""
+"""`make soak`: mixed requests on three nodes and PostgreSQL, beside an abusive tenant and then under failures."""
 
+import json
 import os
 import random
 import signal
+import statistics
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import suppress
+from itertools import count, islice
 
+import httpx
 import psutil
 
-from support.nodes import lives, three_nodes
+from store.databases import postgres_cluster
+from support.nodes import lives, ray_nodes
 from support.reciter import REQUESTS, gist
 from support.scripted import wait_until
-from support.wire import final_of
+from support.wire import TIDE, final_of, read_events
 
-TOTAL, CLIENTS, KILLS, SEEDS = 2000, 32, 20, 3
-REPLICAS = {"ingress": 1, "parser": 2, "model-main": 2}
-MAX_GROWTH_MB = 25
+CLIENTS = 32
+SEEDS = 3
+FAILURES = ("parser", "model-main", "ingress", "parser", "model-main", "store") * 4
+REQUESTS_PER_FAILURE = 80
+REPLICAS = {"ingress": 2, "parser": 2, "model-main": 2}
+OUTAGE_S = 5
+RETRY_S = 120
+TIMED_CLIENTS = 4
+TIMED_REQUESTS = 400
+ABUSERS = 6
+MAX_SLOWDOWN = 2
+MAX_INGRESS_MB = 400
 
 
 def config(nodes, version):
     two = {"autoscaling": {"min_replicas": 2, "max_replicas": 2}}
     model = {"model": str(nodes.model), "name": "main", "ray_actor_options": {"num_gpus": 0.25}}
-    return {"models": [model | two], "parser": two, "retention_days": version}
+    return {"models": [model | two], "parser": two, "ingress": two, "retention_days": version}
 
 
-def ask(nodes, number, expected):
+def ask_with_key(nodes, request, key):
+    """As a client that retries: it must get the whole stream, of which all that it saw before is the start."""
+    seen = []
+    deadline = time.monotonic() + RETRY_S
+    while True:
+        events = []
+        with (
+            suppress(httpx.TransportError),
+            nodes.http.stream("POST", "/responses", json=request | {"stream": True}, headers=key) as reply,
+        ):
+            if reply.status_code < 500:
+                for event in read_events(reply):
+                    events.append(event)
+        assert events[: len(seen)] == seen[: len(events)], "A retry contradicts what was streamed."
+        seen = max(seen, events, key=len)
+        if events and events[-1]["type"] in ("response.completed", "response.incomplete", "response.failed"):
+            return final_of(events)
+        assert time.monotonic() < deadline, "No retry got the end."
+        time.sleep(0.5)
+
+
+def stored(nodes, id):
+    deadline = time.monotonic() + RETRY_S
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            reply = nodes.http.get(f"/responses/{id}")
+            if reply.status_code < 500:
+                return reply.raise_for_status().json()
+        time.sleep(0.5)
+    raise TimeoutError
+
+
+def ask(nodes, number, expected, ingress_kills):
     dice = random.Random(number)
-    kind, seed, way = dice.choice(sorted(REQUESTS)), dice.randrange(SEEDS), dice.random()
+    kind = dice.choice(sorted(REQUESTS))
+    seed = dice.randrange(SEEDS)
     request = REQUESTS[kind] | {"seed": seed}
+    way = dice.choices(["disconnect", "plain", "stream", "keyed", "background"], [1, 2, 3, 2, 2])[0]
+    began = time.monotonic()
     try:
-        if way < 0.1:
+        if way == "disconnect":
             events = nodes.events(**request)
             list(islice(events, dice.randrange(1, 8)))
             events.close()
             return "disconnected"
-        if way < 0.35:
+        if way == "plain":
             response = nodes.http.post("/responses", json=request).raise_for_status().json()
+        elif way == "stream":
+            response = final_of(list(nodes.events(**request)))
         else:
-            response = final_of(list(nodes.events(**request, background=way > 0.95)))
-        stored = nodes.http.get(f"/responses/{response['id']}").raise_for_status().json()
+            key = {"Idempotency-Key": str(number)}
+            response = ask_with_key(nodes, request | {"background": way == "background"}, key)
+        copy = stored(nodes, response["id"])
     except Exception as error:
-        print(f"Request {number}: {error!r}"[:500])
+        if way not in ("keyed", "background") and ingress_kills and ingress_kills[-1] > began - 2:
+            return "cut with their ingress"  # Without a key, nothing can tell a retry from a new request.
+        print(f"Request {number}, {way}: {error!r}"[:500])
         return "lost"
-    return "right" if gist(response) == gist(stored) == expected[kind, seed] else "corrupt"
+    return "right" if gist(response) == gist(copy) == expected[kind, seed] else "corrupt"
 
 
 def ingress_mb(nodes):
-    return round(sum(psutil.Process(pid).memory_full_info().uss for pid in nodes.pids("ingress")) / 1e6)
+    return round(max(psutil.Process(pid).memory_full_info().uss for pid in nodes.pids("ingress")) / 1e6)
 
 
-def disturb(nodes, answers):
-    """The update comes first, so that one ingress lives through the rest. Returns its memory after each kill."""
-    old = set().union(*map(nodes.pids, REPLICAS))
-    nodes.deploy(config(nodes, 2), [])
-    wait_until(lambda: not any(map(lives, old)), 300, 0.5)
-    memory, begun = [], sum(one.done() for one in answers)
-    for kill in range(KILLS):
-        nodes.wait_for(REPLICAS)
-        answers[begun + (TOTAL - begun - 4 * CLIENTS) * kill // KILLS].result()
-        assert not answers[-1].done(), "The requests ran out before the kills did."
-        os.kill(random.choice(sorted(nodes.pids("model-main" if kill % 2 else "parser"))), signal.SIGKILL)
-        time.sleep(1)
-        memory.append(ingress_mb(nodes))
-    return memory
+def under_failures(nodes, postgres, expected):
+    """Returns whether all went well."""
+    outcomes = Counter()
+    ingress_kills = []
+    numbers = count()
+    done = threading.Event()
+
+    def client():
+        while not done.is_set():
+            outcome = ask(nodes, next(numbers), expected, ingress_kills)
+            outcomes[outcome] += 1
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(client) for _ in range(CLIENTS)]
+        try:
+            old = set().union(*map(nodes.pids, REPLICAS))
+            nodes.deploy(config(nodes, 2), [])
+            wait_until(lambda: not any(map(lives, old)), 300, 0.5)
+            for victim in FAILURES:
+                nodes.wait_for(REPLICAS)
+                enough = outcomes.total() + REQUESTS_PER_FAILURE
+                wait_until(lambda enough=enough: outcomes.total() >= enough, 300, 0.1)
+                if victim == "store":
+                    postgres.stop()
+                    time.sleep(OUTAGE_S)
+                    postgres.start()
+                    continue
+                if victim == "ingress":
+                    ingress_kills.append(time.monotonic())
+                os.kill(random.choice(sorted(nodes.pids(victim))), signal.SIGKILL)
+                time.sleep(1)
+        finally:
+            done.set()
+        [one.result() for one in clients]
+    nodes.wait_for(REPLICAS)
+    time.sleep(5)
+    held = [stats["cache_use"] for stats in nodes.ask_each("model-main", "record_autoscaling_stats")]
+    print(f"Under one update and {dict(Counter(FAILURES))} failures: {dict(outcomes)}")
+    print(f"The share of blocks still held, by replica: {held}")
+    return not (outcomes["lost"] or outcomes["corrupt"] or any(held))
+
+
+def abusive_bodies(http):
+    """Requests that cost their sender little. Each grammar is new, so that no cache helps."""
+    megabyte = "The tide turns at noon. " * 43_690
+    items = [{"role": "user", "content": megabyte}] * 10
+    conversation = http.post("/conversations", json={"items": items}).json()["id"]
+    item = http.get(f"/conversations/{conversation}/items?limit=1").json()["data"][0]["id"]
+    chained = "\n".join(f'r{number} ::= "a" r{number + 1}' for number in range(4000))
+    references = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(2000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": references | {"d2000": {"type": "string"}}}
+    return [
+        lambda n: {"grammar": f'root ::= r0\n{chained}\nr4000 ::= "{n}"'},
+        lambda n: {"grammar": f'root ::= y "{n}"\ny ::= y y y | y y | .', "input": "SAY " + "y" * 900},
+        lambda n: {"text": {"format": {"type": "json_schema", "strict": True, "schema": schema | {"title": str(n)}}}},
+        lambda n: {"input": [{"type": "item_reference", "id": item}] * 600},
+        lambda n: {"conversation": conversation},
+        lambda n: {"tools": [TIDE | {"description": megabyte * 3}]},
+    ]
+
+
+def abuse(nodes, done):
+    with httpx.Client(base_url=nodes.http.base_url, headers={"authorization": "Bearer abusive"}, timeout=120) as http:
+        bodies = abusive_bodies(http)
+
+        def repeat(body):
+            for number in count():
+                if done.wait(1):
+                    return
+                http.post("/responses", content=json.dumps({"input": "SAY a", **body(number)}))
+
+        with ThreadPoolExecutor(ABUSERS) as pool:
+            list(pool.map(repeat, bodies))
+
+
+def first_token_p99_ms(nodes):
+    def first_token_ms(number):
+        began = time.monotonic()
+        events = nodes.events(input=f"SAY {number} is the number.")
+        next(event for event in events if "delta" in event)
+        took = time.monotonic() - began
+        list(events)
+        return took * 1000
+
+    with ThreadPoolExecutor(TIMED_CLIENTS) as pool:
+        return statistics.quantiles(pool.map(first_token_ms, range(TIMED_REQUESTS)), n=100)[-1]
+
+
+def beside_an_abuser(nodes):
+    """Returns whether all went well."""
+    alone = first_token_p99_ms(nodes)
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        abuser = pool.submit(abuse, nodes, done)
+        try:
+            time.sleep(3)
+            beside = first_token_p99_ms(nodes)
+        finally:
+            done.set()
+        abuser.result()
+    memory = ingress_mb(nodes)
+    print(f"99th percentile to the first token: {alone:.0f} ms alone, {beside:.0f} ms beside an abusive tenant")
+    print(f"The larger ingress then had {memory} MB")
+    return beside <= alone * MAX_SLOWDOWN and memory <= MAX_INGRESS_MB
 
 
 def main():
-    with three_nodes() as nodes, ThreadPoolExecutor(CLIENTS) as pool:
-        nodes.deploy(config(nodes, 1), [])
-        nodes.wait_for(REPLICAS)
-        wait_until(nodes.is_serving)
-        cases = [(kind, seed) for kind in REQUESTS for seed in range(SEEDS)]
-        replies = pool.map(lambda case: final_of(list(nodes.events(**REQUESTS[case[0]], seed=case[1]))), cases)
-        expected, began = dict(zip(cases, map(gist, replies), strict=True)), time.monotonic()
-        answers = [pool.submit(ask, nodes, number, expected) for number in range(TOTAL)]
-        memory = disturb(nodes, answers)
-        outcomes = Counter(answer.result() for answer in answers)
-        print(f"{dict(outcomes)} in {time.monotonic() - began:.0f} s; the ingress after each kill, in MB: {memory}")
-        nodes.wait_for(REPLICAS)
-        time.sleep(5)
-        held = [stats["cache_use"] for stats in nodes.ask_each("model-main", "record_autoscaling_stats")]
-        print(f"The share of blocks still held, by replica: {held}")
-        return bool(outcomes["lost"] or outcomes["corrupt"] or any(held) or memory[-1] - memory[4] > MAX_GROWTH_MB)
+    with postgres_cluster() as postgres:
+        secrets = {
+            "RAYSPONSE_STORE": f"{postgres.url}/postgres",
+            "RAYSPONSE_API_KEY": "honest=honest,abusive=abusive",
+            "RAYSPONSE_ENCRYPTION_KEY": "a-key-for-the-soak-test",
+        }
+        with ray_nodes(worker_count=2, head_variables=secrets) as nodes, ThreadPoolExecutor(CLIENTS) as pool:
+            nodes.http.headers["authorization"] = "Bearer honest"
+            nodes.deploy(config(nodes, 1), [])
+            nodes.wait_for(REPLICAS)
+            wait_until(nodes.is_serving)
+            cases = [(kind, seed) for kind in REQUESTS for seed in range(SEEDS)]
+            replies = pool.map(lambda case: final_of(list(nodes.events(**REQUESTS[case[0]], seed=case[1]))), cases)
+            expected = dict(zip(cases, map(gist, replies), strict=True))
+            results = [beside_an_abuser(nodes), under_failures(nodes, postgres, expected)]
+    return not all(results)
 
 
 if __name__ == "__main__":

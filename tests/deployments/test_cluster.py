@@ -13,10 +13,11 @@ from threading import Event
 import httpx
 import pytest
 
+from support.checkpoints import CAPABLE, MARKERS, SPECIAL, byte_tokenizer, write_checkpoint
 from support.nodes import lives, three_nodes
 from support.reciter import CRASH, HANG_ONCE, LONG, REQUESTS, gist
 from support.scripted import wait_until
-from support.wire import TIDE, final_of
+from support.wire import TIDE, final_of, outline, read_events
 
 AT_REST = {"ingress": 1, "parser": 1, "model-main": 2, "model-sleepy": 0}
 QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 1, "look_back_period_s": 2, "metrics_interval_s": 1}
@@ -80,18 +81,20 @@ def kill(*pids):
 @contextmanager
 def under_load(nodes, streams, **request):
     done = Event()
+    replies = []
 
     def ask():
         while not done.is_set():
-            assert final_of(list(nodes.events(**request)))["status"] == "completed"
+            replies.append(final_of(list(nodes.events(**request))))
 
     with ThreadPoolExecutor(streams) as pool:
         askers = [pool.submit(ask) for _ in range(streams)]
         try:
-            yield
+            yield replies
         finally:
             done.set()
         [asker.result() for asker in askers]
+    assert {reply["status"] for reply in replies} == {"completed"}
 
 
 def test_a_trace_crosses_all_three_stages(nodes):
@@ -176,12 +179,41 @@ def test_a_stage_grows_alone_and_shrinks_under_running_streams(nodes, stage, tar
         nodes.wait_for(AT_REST)
 
 
-def test_a_rolling_update_loses_no_stream(nodes):
+def test_a_rolling_update_to_another_model_gives_no_error_and_no_wrong_answer(nodes):
+    """The new model has other token ids, and states a longer context than a replica's cache holds."""
     before = set().union(*map(nodes.pids, AT_REST))
-    with under_load(nodes, 3, **REQUESTS["call"]):
-        nodes.deploy(args(nodes) | {"retention_days": 9}, [])
+    tokenizer = byte_tokenizer(special=SPECIAL[::-1], markers=MARKERS[::-1])
+    nodes.model = write_checkpoint(nodes.folder / "successor", CAPABLE, 100_000, tokenizer).folder
+    (nodes.model / "model.safetensors").touch()
+    with under_load(nodes, 3, **REQUESTS["call"]) as replies:
+        nodes.deploy(args(nodes), [])
         wait_until(lambda: not any(map(lives, before)), 180, 0.25)
         nodes.wait_for(AT_REST)
+    expected = nodes.undisturbed[list(REQUESTS).index("call")]
+    assert [gist(reply) for reply in replies] == [expected] * len(replies)
+
+    history = [{"role": "user", "content": "x" * 5000}, {"role": "user", "content": "SAY Cut."}]
+    reply = nodes.http.post("/responses", json={"input": history, "truncation": "auto"})
+    assert outline(reply.json()) == [("message", "Cut.")]
+    contexts = {card["id"]: card["max_model_len"] for card in nodes.http.get("/models").json()["data"]}
+    assert (contexts, nodes.replicas("model-sleepy")) == ({"main": 4096, "sleepy": 100_000}, [])
+
+
+def test_a_run_outlives_its_ingress(nodes):
+    body = REQUESTS["reasoning"] | {"stream": True, "seed": 1}
+    seen = []
+    with (
+        suppress(httpx.TransportError),
+        nodes.http.stream("POST", "/responses", json=body, headers={"Idempotency-Key": "a"}) as reply,
+    ):
+        for event in read_events(reply):
+            seen.append(event)
+            if len(seen) == 6:
+                kill(*nodes.pids("ingress"))
+    wait_until(nodes.is_serving, 120, 0.25)
+    retried = list(read_events(nodes.http.post("/responses", json=body, headers={"Idempotency-Key": "a"})))
+    assert (retried[: len(seen)], len(retried) > len(seen)) == (seen, True)
+    assert gist(final_of(retried)) == nodes.undisturbed[list(REQUESTS).index("reasoning")]
 
 
 def test_streams_outlive_their_node(nodes):

@@ -32,6 +32,8 @@ def test_an_effort_becomes_one_that_the_template_knows(model):
     assert [harmony.render(HELLO, [], one).text for one in options] == ["low", "high", "medium", "low"]
     picky = model("{{ reasoning_effort if reasoning_effort in ('none', 'high') else raise_exception('No.') }}")
     assert picky.render(HELLO, [], PromptOptions(True, "medium")).text == "high"
+    two_levels = "{{ reasoning_effort if reasoning_effort in ('no_think', 'low', 'high') else raise_exception('No.') }}"
+    assert model(two_levels, families.HY3).render(HELLO, [], PromptOptions(True, "medium")).text == "high"
 
 
 def test_variables_system_prompt_and_prefill_stay_text(model):

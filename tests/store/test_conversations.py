@@ -1,9 +1,11 @@
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import openai
 import pytest
 
-from raysponse.service.state import conversation_lease as hold
+from raysponse.service.state import conversation_lease
 from store.databases import row_counts, sql, using
 from support.scripted import wait_until
 from support.wire import refusal
@@ -52,40 +54,61 @@ def test_turns_that_fail_or_are_dropped_add_nothing_and_let_go(one, other, url):
     assert one.post(conversation=id).status_code == 500
     one.say("x" * 500, pause_s=0.01)
     one.sdk.responses.create(input="Dropped", conversation=id, stream=True).close()
-    wait_until(lambda: sql(url, "SELECT held_until FROM conversations") == [(0,)], timeout_s=hold.LEASE_S / 2)
+    wait_until(
+        lambda: sql(url, "SELECT held_until FROM conversations") == [(0,)], timeout_s=conversation_lease.LEASE_S / 2
+    )
     other.create(conversation={"id": id}, store=False)
     assert texts(one, id) == ["Hi", "Hello."]
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_hold_given_up_at_once_is_free(one, url, is_cancelled):
+def test_a_lease_given_up_at_once_is_free(one, url, is_cancelled):
     id = one.sdk.conversations.create().id
 
+    async def hold(database, holder):
+        async with conversation_lease.ConversationLeases(database).hold("", id, holder):
+            pass
+
     async def twice(database):
-        first, second = hold.ConversationLease(database, "", id), hold.ConversationLease(database, "", id)
+        first = asyncio.create_task(hold(database, "first"))
+        await asyncio.sleep(0.001)
         if is_cancelled:
-            taking = asyncio.create_task(first.take())
-            await asyncio.sleep(0)
-            taking.cancel()
-        else:
-            await first.take()
-            first.release()
+            first.cancel()
         await asyncio.sleep(0.1)
-        await asyncio.wait_for(second.take(), hold.LEASE_S / 2)
+        await asyncio.wait_for(hold(database, "second"), conversation_lease.LEASE_S / 2)
+        await asyncio.sleep(0.1)
 
     using(url, twice)
-    assert sql(url, "SELECT count(*) FROM conversations WHERE held_until > 0") == [(1,)]
+    assert sql(url, "SELECT holder FROM conversations") == [("second",)]
 
 
-def test_a_turn_whose_hold_ran_out_is_not_saved(one, other, url):
+def test_a_turn_whose_lease_ran_out_is_not_saved(one, other, url, monkeypatch):
+    monkeypatch.setattr(conversation_lease, "GRACE_S", 0)
     id = one.sdk.conversations.create().id
     one.say("x" * 2000, pause_s=0.01)
     stream = one.sdk.responses.create(input="Stalled", conversation=id, stream=True)
     sql(url, "UPDATE conversations SET held_until = 1")
     other.create(conversation=id)
     one.say("x")
-    assert "took the conversation over" in list(stream)[-1].response.error.message
+    with pytest.raises(openai.APIError, match="took the conversation over"):
+        list(stream)
     assert texts(one, id) == ["Hi", "Hello."]
+
+
+def test_waiting_turns_are_counted_and_write_nothing(one, url, monkeypatch):
+    monkeypatch.setattr(conversation_lease, "MAX_WAITING_TURNS", 2)
+    id = one.sdk.conversations.create().id
+    sql(url, "UPDATE conversations SET held_until = 9e9")
+    writes = []
+    write = one.service.database.write
+    monkeypatch.setattr(one.service.database, "write", lambda work, *rest: writes.append(work) or write(work, *rest))
+    with ThreadPoolExecutor(3) as pool:
+        turns = [pool.submit(one.post, conversation=id) for _ in range(3)]
+        assert refusal(next(as_completed(turns)).result()) == (429, "conversation")
+        time.sleep(3 * conversation_lease.CHECK_PERIOD_S)
+        assert len(writes) == 1
+        sql(url, "UPDATE conversations SET held_until = 0")
+    assert sorted(turn.result().status_code for turn in turns) == [200, 200, 429]
 
 
 def test_a_chain_that_leaves_a_conversation_outlives_it(one, other):

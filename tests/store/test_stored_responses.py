@@ -5,18 +5,9 @@ import pytest
 from openai.types.responses import ResponseItem
 from pydantic import TypeAdapter
 
-from raysponse.core.errors import ApiError
-from raysponse.core.paging import PageQuery
-from raysponse.core.request.items import Reference
-from raysponse.media.limits import MediaLimits
-from raysponse.service.background import Runs
-from raysponse.service.planning.attachments import Attachments
 from raysponse.service.state.retention import DAY_S, sweep
-from raysponse.service.tenant_store import TenantStore
-from raysponse.store import responses
-from raysponse.store.runs import Idempotency
 from store.databases import row_counts, sql, using
-from support.scripted import wait_until
+from support.scripted import scripted_server, wait_until
 from support.wire import TIDE, final_of, refusal
 
 
@@ -149,32 +140,38 @@ def test_retention(one, url):
     assert "note 0." in prompt(one, previous_response_id=young)
 
 
-def test_another_tenant_finds_nothing_and_changes_nothing(one, url):
-    conversation = one.sdk.conversations.create().id
-    made = one.sdk.responses.create(input="Hi", conversation=conversation, extra_headers={"Idempotency-Key": "key"})
-    item, before = made.output[0].id, row_counts(url)
+def test_another_tenant_finds_nothing_and_changes_nothing(new_store, tmp_path):
+    url = new_store()
+    with scripted_server(tmp_path, url, keys=["owner=one", "stranger=two"]) as api:
+        owner = api.sdk.with_options(api_key="one")
+        conversation = owner.conversations.create().id
+        made = owner.responses.create(input="Hi", conversation=conversation, extra_headers={"Idempotency-Key": "key"})
+        item = made.output[0].id
+        reference = {"type": "item_reference", "id": item}
+        before = row_counts(url)
 
-    async def pry(database):
-        stranger = TenantStore(database, Runs(database), Attachments(MediaLimits()), "stranger")
-        for attempt in (
-            stranger.response(made.id),
-            stranger.input_items(made.id, PageQuery()),
-            stranger.cancel(made.id),
-            stranger.delete_response(made.id),
-            anext(stranger.runs.follow("stranger", made.id)),
-            database.read(responses.history, "stranger", made.id),
-            stranger.create_conversation({}, [Reference(id=item)]),
-            stranger.conversation(conversation),
-            stranger.set_metadata(conversation, {"by": "stranger"}),
-            stranger.add_items(conversation, []),
-            stranger.items(conversation, PageQuery()),
-            stranger.item(conversation, item),
-            stranger.delete_item(conversation, item),
-            stranger.delete_conversation(conversation),
+        api.http.headers["authorization"] = "Bearer two"
+        for method, path, body in (
+            ("GET", f"/responses/{made.id}", None),
+            ("GET", f"/responses/{made.id}?stream=true", None),
+            ("GET", f"/responses/{made.id}/input_items", None),
+            ("POST", f"/responses/{made.id}/cancel", None),
+            ("DELETE", f"/responses/{made.id}", None),
+            ("POST", "/responses", {"input": [reference]}),
+            ("POST", "/responses", {"input": "Hi", "conversation": conversation}),
+            ("POST", "/conversations", {"items": [reference]}),
+            ("GET", f"/conversations/{conversation}", None),
+            ("POST", f"/conversations/{conversation}", {"metadata": {"by": "stranger"}}),
+            ("POST", f"/conversations/{conversation}/items", {"items": [{"role": "user", "content": "Hi"}]}),
+            ("GET", f"/conversations/{conversation}/items", None),
+            ("GET", f"/conversations/{conversation}/items/{item}", None),
+            ("DELETE", f"/conversations/{conversation}/items/{item}", None),
+            ("DELETE", f"/conversations/{conversation}", None),
         ):
-            with pytest.raises(ApiError, match="There is no"):
-                await attempt
-        assert await stranger.runs.claimed("stranger", Idempotency("key", "another body")) is None
+            assert (path, api.http.request(method, path, json=body).status_code) == (path, 404)
+        assert refusal(api.post(previous_response_id=made.id)) == (400, "previous_response_id")
+        assert row_counts(url) == before
+        assert owner.conversations.retrieve(conversation).metadata == {}
 
-    using(url, pry)
-    assert row_counts(url) == before and one.sdk.conversations.retrieve(conversation).metadata == {}
+        with_same_key = api.http.post("/responses", json={"input": "Other"}, headers={"Idempotency-Key": "key"})
+        assert with_same_key.json()["id"] != made.id

@@ -8,6 +8,8 @@ import random
 import time
 from functools import lru_cache
 
+from tokenizers import Tokenizer
+
 from raysponse.engine.interface import Capacity, Sampled
 from support.runner import ScriptedRunner
 from support.wire import TIDE
@@ -42,7 +44,7 @@ class Reciter(ScriptedRunner):
     capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
 
     def __init__(self, folder=None, pause_s=0.0):
-        super().__init__()
+        super().__init__(folder and Tokenizer.from_file(str(folder / "tokenizer.json")))
         self.folder = folder
         self.pause_s = pause_s
         self._script = lru_cache(256)(self._read)

@@ -37,8 +37,8 @@ class ScriptedRunner(FakeRunner):
 
     capacity = Capacity(block_size=16, block_count=2048, step_tokens=512, context_tokens=4096)
 
-    def __init__(self):
-        self.tokenizer = byte_tokenizer()
+    def __init__(self, tokenizer=None):
+        self.tokenizer = tokenizer or byte_tokenizer()
         self.say("Hello.")
 
     @property

@@ -32,8 +32,9 @@ async def parse_elsewhere(batch):
 
 
 class Scripted:
-    def __init__(self, url, runner, engine, service):
+    def __init__(self, url, runner, engine, service, loop):
         self.service = service
+        self.loop = loop
         self.runner, self.engine, self.say = runner, engine, runner.say
         self.http = httpx.Client(base_url=f"{url}/v1", timeout=30)
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
@@ -41,6 +42,10 @@ class Scripted:
     @property
     def prompt(self):
         return self.runner.tokenizer.decode(self.runner.job.prompt, skip_special_tokens=False)
+
+    def call(self, coroutine):
+        """Runs it on the server's event loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def post(self, path="/responses", **fields):
         return self.http.post(path, json={"model": "capable", "input": "Hi", **fields})
@@ -66,9 +71,11 @@ def scripted_server(folder, store_url=None, keys=(), runner=None):
         ]
         await migrate(database := Database(parse_url(store_url or f"sqlite:///{folder}/store.db")))
         service = Service(models, parse_elsewhere, Cipher(["a key for tests"]), database)
+        service.start()
         server = uvicorn.Server(uvicorn.Config(create_app(service, tenants_by_digest(keys)), log_config=None))
-        started.update(server=server, engine=engine, service=service)
+        started.update(loop=asyncio.get_running_loop(), server=server, engine=engine, service=service)
         await server.serve([listener])
+        await service.drain(0)
         engine.close()
         await database.engine.dispose()
 
@@ -76,7 +83,13 @@ def scripted_server(folder, store_url=None, keys=(), runner=None):
     thread.start()
     wait_until(lambda: started and started["server"].started)
     try:
-        yield Scripted(f"http://127.0.0.1:{listener.getsockname()[1]}", runner, started["engine"], started["service"])
+        yield Scripted(
+            f"http://127.0.0.1:{listener.getsockname()[1]}",
+            runner,
+            started["engine"],
+            started["service"],
+            started["loop"],
+        )
     finally:
         started["server"].should_exit = True
         thread.join()

@@ -18,6 +18,7 @@ from raysponse.api.transport.http import error_reply
 from raysponse.api.transport.origins import BrowserPolicy, RefuseForeignPages, allow_listed_origins
 from raysponse.api.transport.paths import base_url_hint
 from raysponse.api.transport.request_log import RequestLog
+from raysponse.api.transport.slots import FairSlots
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.logs import log_failure
 from raysponse.service.service import Service
@@ -35,6 +36,7 @@ def create_app(
 
     # From the innermost to the outermost.
     app.add_middleware(Errors)
+    app.add_middleware(FairSlots)
     if tenants:
         app.add_middleware(RequireKey, tenants)
     if browsers.origins:

@@ -1,5 +1,7 @@
 """GET /v1/models."""
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 
 from raysponse.api.transport.http import json_reply, service_of
@@ -18,13 +20,16 @@ CODEX_EFFORTS = {"none": "No thinking", "low": "Brief thinking", "medium": "More
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     models = service_of(request).models.values()
+    await asyncio.gather(*(model.probe() for model in models))  # For the context that their replicas really have.
     catalog = [_codex_entry(model, priority) for priority, model in enumerate(models, 1)]
     return json_reply({"object": "list", "data": [_card(model) for model in models], "models": catalog})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    return json_reply(_card(service_of(request).model(name)))
+    model = service_of(request).model(name)
+    await model.probe()
+    return json_reply(_card(model))
 
 
 def _card(model: ServedModel) -> JsonDict:

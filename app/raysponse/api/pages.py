@@ -12,6 +12,7 @@ from raysponse.api.completions.chat_body import ChatBody
 from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.conversations import Metadata, NewConversation, NewItems
 from raysponse.api.responses.body import ResponsesBody
+from raysponse.api.tokens import DetokenizeBody, TokenizeBody
 from raysponse.core.wire import JsonDict
 
 # Routes read their own bodies, so FastAPI can't see these.
@@ -19,6 +20,8 @@ BODIES: dict[str, type[BaseModel]] = {
     **{f"/v1/responses{end}": ResponsesBody for end in ("", "/input_tokens", "/explain", "/compact")},
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionsBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
     "/v1/conversations": NewConversation,
     "/v1/conversations/{id}": Metadata,
     "/v1/conversations/{id}/items": NewItems,

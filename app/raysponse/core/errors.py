@@ -58,6 +58,10 @@ def unavailable(message: str, *, should_retry: bool = True) -> ApiError:
     return ApiError(message, code="server_error", status=503, should_retry=should_retry)
 
 
+def stopping() -> ApiError:
+    return unavailable("The server is stopping. Try again shortly.")
+
+
 def overloaded() -> ApiError:
     return ApiError("The model's queue is full. Try again shortly.", code="rate_limit_exceeded", status=429)
 

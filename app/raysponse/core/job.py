@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from raysponse.core.errors import ApiError, ReplicaLost
 
@@ -156,6 +156,15 @@ class Failed:
     """A job's last message. It is sent as a value because Ray logs what is raised, and an error may quote a request."""
 
     error: ApiError | ReplicaLost
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What a replica has loaded. It answers with this, and nothing else, to a job that was planned for another."""
+
+    fingerprint: str
+    context_tokens: int  # What its cache allows, which may be less than the model's own.
+    config: dict[str, Any]  # Its entry in the config, from which an ingress can load the same tokenizer.
 
 
 ReplicaMessage = Accepted | Chunk | Heartbeat | Failed

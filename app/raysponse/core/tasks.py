@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -35,23 +36,29 @@ class FairPool:
         slots = self._slots.setdefault(tenant, asyncio.Semaphore(self._share))
         await slots.acquire()
         running = asyncio.wrap_future(self._executor.submit(work, *arguments))
-        # A thread can't be stopped, so its slot stays taken even if the caller leaves.
-        running.add_done_callback(lambda _: slots.release())
+
+        def release(done: asyncio.Future[T]) -> None:
+            slots.release()
+            done.exception()  # If the caller has left, asyncio would log it, and it may quote a request.
+
+        running.add_done_callback(release)  # A thread can't be stopped, so its slot stays taken if the caller leaves.
         return await asyncio.shield(running)
 
 
 async def keep_alive(
-    source: AsyncGenerator[T, None], heartbeat: Callable[[], T], silence_s: float
+    source: AsyncGenerator[T, None], heartbeat: Callable[[], T], silence_s: float, first_silence_s: float | None = None
 ) -> AsyncGenerator[T, None]:
-    """Yields what `source` yields, and a heartbeat whenever it has been silent for `silence_s`."""
+    """Yields what `source` yields, and a heartbeat whenever it has been silent for too long."""
+    timeout = silence_s if first_silence_s is None else first_silence_s
     async with aclosing(source):
         while True:
             coming = asyncio.ensure_future(anext(source, None))
             try:
-                await asyncio.wait([coming], timeout=silence_s)
+                await asyncio.wait([coming], timeout=None if timeout == math.inf else timeout)
+                timeout = silence_s
                 while not coming.done():
                     yield heartbeat()
-                    await asyncio.wait([coming], timeout=silence_s)
+                    await asyncio.wait([coming], timeout=timeout)
             finally:
                 if not coming.done():
                     coming.cancel()

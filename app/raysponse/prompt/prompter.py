@@ -71,8 +71,13 @@ class Prompter:
         self.end_tokens = self._end_tokens(pretrained.eos_token_id, added)
 
     def render(
-        self, items: Sequence[Item], functions: Sequence[Function], options: PromptOptions = NO_OPTIONS
+        self,
+        items: Sequence[Item],
+        functions: Sequence[Function],
+        options: PromptOptions = NO_OPTIONS,
+        check_size: Callable[[str], None] | None = None,
     ) -> Prompt:
+        """`check_size` may refuse the text before it is tokenized."""
         renderer = self._choose_renderer(items, functions, options)
         tokenizer = renderer.tokenizer
         media = PromptMedia(renderer.placeholders, tokenizer.escape)
@@ -81,6 +86,8 @@ class Prompter:
         if options.prefill:
             text += self._answer_header(text)
         escaped_text = text + tokenizer.escape(options.prefill)
+        if check_size:
+            check_size(escaped_text)
         tokens = tokenizer.encode(escaped_text)
         self._check_ids(tokens, "input")
         return Prompt(

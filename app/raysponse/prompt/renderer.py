@@ -95,8 +95,8 @@ class Renderer:
         if not effort or EFFORT not in self._template.source:
             return {}
         nearest = NEAREST_OF_THREE_EFFORTS.get(effort, effort)
-        if self._family.thinking.variable == EFFORT:  # It prints any word, and its model knows three.
-            return {EFFORT: nearest}
+        if self._family.thinking.variable == EFFORT:  # It may print any word, but its model knows three at most.
+            effort = nearest
         last_resort = "low" if effort == "none" else "high"
         for level in (effort, nearest, last_resort):
             if self._template.try_render([USER], tools=self.capabilities.no_tools, **{EFFORT: level}):

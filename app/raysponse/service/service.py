@@ -1,36 +1,53 @@
-"""The one path of every reply: Turn, Plan, chunks, deltas, events."""
+"""The service: what a protocol's routes can ask for."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import aclosing
-from dataclasses import replace
+import math
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
-from raysponse.core.errors import ApiError
-from raysponse.core.request.turn import Turn
+from raysponse.core.errors import ApiError, stopping
+from raysponse.core.limits import MAX_TOKENS_TO_COUNT
+from raysponse.core.request.items import Item
+from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.media.limits import MediaLimits
-from raysponse.service.background import Runs
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
 from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel
-from raysponse.service.monitor import Monitor
-from raysponse.service.output.builder import is_last
 from raysponse.service.planning.attachments import Attachments
-from raysponse.service.planning.plan import Plan, Rendered, plan_turn, render
+from raysponse.service.planning.plan import Plan, Planner
+from raysponse.service.planning.rendering import Rendered
 from raysponse.service.planning.size import check_size
-from raysponse.service.reply import Bursts, Reply
-from raysponse.service.state.conversation_lease import ConversationLease
+from raysponse.service.reply.answer import Pipeline
+from raysponse.service.reply.loader import Loader
+from raysponse.service.reply.monitor import Monitor
+from raysponse.service.reply.reply import Reply, ReplyContext
+from raysponse.service.runs.runs import RunHandle, Runs
+from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.encryption import Cipher
-from raysponse.service.state.persistence import TurnWriter, recall
+from raysponse.service.state.journal import Journal
 from raysponse.service.tenant_store import TenantStore
-from raysponse.service.tools.mcp_calls import with_mcp_tools
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store.database import Database
 from raysponse.store.runs import Idempotency
 
+__all__ = ["Idempotency", "Service", "stream_deadline"]
+
+T = TypeVar("T")
+
+STREAM_START_S = 2.0
+HEALTH_S = 5.0
+HEALTH_TENANT = "health check"  # No key's tenant has a space in its name.
+LAST_EVENTS_S = 1.0
+DRAIN_CHECK_S = 0.05
+
+
+def stream_deadline() -> float:
+    """When a stream that is asked for now starts, even if its model is still waking: clients don't wait for headers."""
+    return time.monotonic() + STREAM_START_S
+
 
 class Service:
-    silence_s = 15.0  # The longest that a stream goes without an event.
-
     def __init__(
         self,
         models: Sequence[ServedModel],
@@ -42,11 +59,20 @@ class Service:
         media_limits: MediaLimits | None = None,
         mcp: McpClient | None = None,
     ) -> None:
-        self.database, self.runs = database, Runs(database)
-        self.intake, self.mcp = Attachments(media_limits or MediaLimits()), mcp or McpClient()
+        monitor = monitor or Monitor()
         self.models = {model.name: model for model in models}
-        self._cipher, self._monitor = cipher, monitor or Monitor()
-        self._parser = ParserClient(parse, replica_wait_s, partial(self._monitor.failed_over, "parser"))
+        self.database = database
+        self.loader = Loader(database, Attachments(media_limits or MediaLimits()), mcp or McpClient())
+        self._planner = Planner(cipher)
+        parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
+        pipeline = Pipeline(self._planner, parser, cipher, monitor)
+        self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline)
+        self.runs = Runs(self.replies, self.model)
+        self._is_draining = False
+
+    def start(self) -> None:
+        """Begins to take over the runs of ingresses that have died. Call it once, on the event loop."""
+        self.runs.start_taking_over()
 
     def model(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""
@@ -57,69 +83,87 @@ class Service:
             raise ApiError(message, "model", "model_not_found", 404)
         return self.models[name]
 
-    def archive(self, tenant: str) -> TenantStore:
-        return TenantStore(self.database, self.runs, self.intake, tenant)
+    def store(self, tenant: str) -> TenantStore:
+        return TenantStore(self.database, self.runs, self.loader.attachments, tenant)
 
-    async def prepare(self, turn: Turn, *, to_answer: bool = True) -> Plan:
-        """A plan `to_answer` may hold its conversation until its reply ends, so it must be passed on at once."""
-        model, hold = self.model(turn.model), None
-        turn = await self._admit(turn, model)
-        if turn.conversation_id and to_answer:
-            await (hold := ConversationLease(self.database, turn.tenant, turn.conversation_id)).take()
-        try:
-            recalled, mcp = await with_mcp_tools(await recall(self.database, turn), self.mcp)
-            planned = await asyncio.to_thread(plan_turn, recalled, model, self._cipher)  # It must not stall others.
-        except BaseException:
-            if hold:
-                hold.release()
-            raise
-        return replace(planned, hold=hold, mcp=mcp)
+    def open(self, turn: Turn, start_by: float = math.inf, history: list[Item] | None = None) -> Reply:
+        """A reply that lives as long as its request. `history` is for a caller that remembers the previous response."""
+        self._check_admitting()
+        return Reply(self.replies, turn, self.model(turn.model), start_by=start_by, history=history)
 
-    async def prepare_once(self, turn: Turn, claim: Idempotency | None) -> Plan | str:
-        """A plan, or the id of the run that has answered this request before."""
-        if claim and (run := await self.runs.claimed(turn.tenant, claim)):
-            return run
-        try:
-            return await self.prepare(turn)
-        except ApiError:  # The first attempt may have been under way, and filled or held the conversation.
-            if claim and (run := await self.runs.claimed(turn.tenant, claim)):
-                return run
-            raise
+    async def run(self, turn: Turn, claim: Idempotency | None) -> RunHandle:
+        """Starts a reply that outlives its request."""
+        self._check_admitting()
+        return await self.runs.start(turn, claim, stream_deadline())
+
+    async def explain(self, turn: Turn) -> Plan:
+        model = await self._current(turn)
+        return await self._planner.plan(await self._load(turn, model), model)
 
     async def count_tokens(self, turn: Turn) -> Rendered:
         """Also of input that is too long to answer."""
-        turn = await self._admit(turn, model := self.model(turn.model))
-        await asyncio.to_thread(check_size, turn, model, only_counts=True)
-        turn, _ = await with_mcp_tools(await recall(self.database, turn), self.mcp)
-        rendered = await asyncio.to_thread(render, turn, model, self._cipher)
+        model = await self._current(turn)
+        rendered = await self._planner.render(await self._load(turn, model), model)
         for medium in rendered.prompt.media:
             message = f"{medium.param}: The tokens of this {medium.kind} are known only from a response's usage."
             raise ApiError(message, medium.param, "unsupported_value")
         return rendered
 
-    async def _admit(self, turn: Turn, model: ServedModel) -> Turn:
-        return replace(turn, items=await self.intake.admit(turn.items, turn.tenant, model.prompter.media_kinds))
+    async def tokenize(self, model: ServedModel, tenant: str, text: str, add_special_tokens: bool) -> list[int]:
+        def tokenize() -> list[int]:
+            check_size(text, model, max(MAX_TOKENS_TO_COUNT, model.context_tokens))
+            return model.prompter.tokenize(text, add_special_tokens)
 
-    def reply(self, plan: Plan) -> Reply:
+        return await self.off_loop(tenant, tokenize)
+
+    async def detokenize(self, model: ServedModel, tenant: str, tokens: list[int]) -> str:
+        return await self.off_loop(tenant, model.prompter.detokenize, tokens, "tokens")
+
+    async def off_loop(self, tenant: str, work: Callable[..., T], *arguments: object) -> T:
+        """Runs work whose cost a client decides on a thread, within its tenant's share."""
+        return await self._planner.pool.run(tenant, work, *arguments)
+
+    async def health_problem(self) -> str | None:
+        """Why no reply can be made now, or None if one can."""
+        if self._is_draining:
+            return "The server is stopping."
+        if not await self.database.is_reachable():
+            return "The store can't be reached."
         try:
-            return Reply(plan, self._parser, self._cipher, self._monitor, self.silence_s)
-        except BaseException:  # A plugin's parser may fail to start.
-            if plan.hold:
-                plan.hold.release()
-            raise
+            await asyncio.wait_for(self.off_loop(HEALTH_TENANT, time.monotonic), HEALTH_S)
+        except TimeoutError:
+            return "The ingress is too busy to plan a request."
+        if not any([await model.probe() for model in self.models.values()]):
+            return "No model has the replicas that it needs."
+        return None
 
-    async def respond(self, plan: Plan, reply: Reply | None = None, *, streams: bool = False) -> Bursts:
-        """Pass your own `reply` to the plan, to be able to cut it."""
-        reply = reply or self.reply(plan)
-        async with aclosing(reply.events(streams=streams)) as bursts:
-            async for events in bursts:
-                if is_last(events[-1]) and (plan.turn.store or plan.hold):
-                    try:  # The client may continue from it at once, through any replica.
-                        await self.database.write(TurnWriter(plan.turn, plan.hold).end, events[-1]["response"])
-                    except ApiError as error:
-                        events[-1:] = reply.draft.fail_instead(error)
-                yield events
+    async def drain(self, timeout_s: float) -> None:
+        """Stops admitting, and lets replies finish. Of those left after `timeout_s`, runs go back to the store."""
+        self._is_draining = True
+        runs_drained = asyncio.ensure_future(self.runs.drain(timeout_s))
+        await self._wait_until_idle(timeout_s)
+        for reply in self.replies.open_replies:
+            if not reply.is_run:
+                reply.abort(stopping())
+        await runs_drained
+        self.runs.feeds.fail_all(stopping())
+        await self._wait_until_idle(LAST_EVENTS_S)
 
-    async def run(self, plan: Plan, claim: Idempotency | None) -> str:
-        """Answer whether or not the client stays, and return the id of the run to follow."""
-        return await self.runs.start(plan.turn.tenant, self.reply(plan), TurnWriter(plan.turn, plan.hold), claim)
+    async def _wait_until_idle(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline and (self.replies.open_replies or self.runs.feeds.has_followers):  # noqa: ASYNC110
+            await asyncio.sleep(DRAIN_CHECK_S)
+
+    def _check_admitting(self) -> None:
+        if self._is_draining:
+            raise stopping()
+
+    async def _current(self, turn: Turn) -> ServedModel:
+        """The turn's model, with the context that its replicas have now. No job will be sent, to find that out."""
+        model = self.model(turn.model)
+        await model.probe()
+        return model
+
+    async def _load(self, turn: Turn, model: ServedModel) -> LoadedTurn:
+        loaded, _ = await self.loader.configure(await self.loader.load(turn, model), Journal())
+        return loaded

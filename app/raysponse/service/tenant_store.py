@@ -8,9 +8,10 @@ from raysponse.core.errors import ApiError
 from raysponse.core.paging import Page, PageQuery
 from raysponse.core.request.items import Item
 from raysponse.core.wire import JsonDict
-from raysponse.service.background import Runs
 from raysponse.service.planning.attachments import Attachments
-from raysponse.service.state.persistence import dereference, to_stored
+from raysponse.service.runs.runs import Runs
+from raysponse.service.state.persistence import dereference
+from raysponse.service.state.stored_items import to_stored
 from raysponse.store import conversations, responses, runs
 from raysponse.store.database import Database
 
@@ -19,11 +20,10 @@ from raysponse.store.database import Database
 class TenantStore:
     database: Database
     runs: Runs
-    intake: Attachments
+    attachments: Attachments
     tenant: str
 
     async def response(self, id: str) -> JsonDict:
-        await self.runs.settle(self.tenant, id)
         return await self.database.read(responses.get, self.tenant, id)
 
     async def input_items(self, id: str, wanted: PageQuery) -> Page:
@@ -37,8 +37,12 @@ class TenantStore:
 
     async def delete_response(self, id: str) -> None:
         async def remove(db: AsyncConnection) -> None:
-            await runs.remove(db, self.tenant, id)
-            await responses.remove(db, self.tenant, id)
+            had_run = await runs.remove(db, self.tenant, id)
+            try:
+                await responses.remove(db, self.tenant, id)
+            except ApiError:
+                if not had_run:  # An unstored response has only its run, which is kept for a retry.
+                    raise
 
         await self.database.write(remove)
 
@@ -67,4 +71,5 @@ class TenantStore:
         return await self.database.write(conversations.remove_item, self.tenant, id, item_id)
 
     async def _stored(self, items: list[Item]) -> list[JsonDict]:
-        return to_stored(await dereference(self.database, self.tenant, await self.intake.admit(items, self.tenant)))
+        admitted = await self.attachments.admit(items, self.tenant)
+        return to_stored(await dereference(self.database, self.tenant, admitted))

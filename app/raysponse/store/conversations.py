@@ -1,4 +1,4 @@
-"""Conversations. A turn holds one from loading its history to saving its items, so turns never interleave."""
+"""Conversations and their items."""
 
 import time
 from collections.abc import Sequence
@@ -89,22 +89,6 @@ async def remove_item(db: AsyncConnection, tenant: str, id: str, item_id: str) -
     mark_as_deleting(db)
     await db.execute(delete(schema.items).where(schema.items.c.owner_id == id, schema.items.c.item_id == item_id))
     return await get(db, tenant, id)
-
-
-async def hold(db: AsyncConnection, tenant: str, id: str, holder: str, seconds: float) -> bool:
-    """Take the conversation's lease. False while another turn has it."""
-    row = await _row(db, tenant, id, lock=True)
-    now = time.time()
-    if row.held_until > now:
-        return False
-    await db.execute(update(conversations).where(_is(tenant, id)).values(holder=holder, held_until=now + seconds))
-    return True
-
-
-async def keep(db: AsyncConnection, tenant: str, id: str, holder: str, until: float) -> None:
-    """Renew or end a lease. A turn that has lost it never gets it back, since its history is out of date."""
-    held = _is(tenant, id) & (conversations.c.holder == holder)
-    await db.execute(update(conversations).where(held).values(held_until=until))
 
 
 async def expire(db: AsyncConnection, writers: Writers, before: float, limit: int) -> int:

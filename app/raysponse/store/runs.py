@@ -1,18 +1,20 @@
 """Runs: replies that outlive their request. One ingress owns each and logs its events, and any other can read them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, delete, insert, select, update
+from sqlalchemy import delete, func, insert, or_, select, tuple_, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from raysponse.core.wire import JsonDict
+from raysponse.store.database import mark_as_deleting
 from raysponse.store.schema import events, runs
 
-State = Literal["running", "cancelling", "orphaned", "over"]
+FIRST_EPOCH = 1
+RUNS_PER_QUERY = 200  # SQLite limits the depth of a condition.
+ABANDONED_AFTER_S = 86_400  # Its app is then taken to be gone, and any other ends the run.
 
 
 @dataclass(frozen=True)
@@ -21,70 +23,153 @@ class Idempotency:
     request_digest: str
 
 
-async def begin(db: AsyncConnection, tenant: str, id: str, alive_s: float, claim: Idempotency | None) -> bool:
+class Owner(NamedTuple):
+    run_id: str
+    epoch: int
+
+
+class LoggedEvent(NamedTuple):
+    run_id: str
+    number: int
+    body: Any
+    journal: Any = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    tenant: str
+    is_over: bool
+    new_events: list[Any]
+
+
+@dataclass(frozen=True)
+class TakenRun:
+    owner: Owner
+    tenant: str
+    app_name: str | None
+    request: str | None
+    cancel_requested: bool
+    events: list[LoggedEvent]
+
+
+async def begin(
+    db: AsyncConnection, tenant: str, id: str, app_name: str, request: str, alive_s: float, claim: Idempotency | None
+) -> bool:
     """False if another run has the idempotency key."""
-    row: JsonDict = {"created_at": int(time.time()), "alive_until": time.time() + alive_s, "cancel_requested": False}
-    if claim:
-        row |= {"idempotency_key": claim.key, "request_digest": claim.request_digest}
-    statement = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(runs).values(id=id, tenant=tenant, **row)
-    return bool((await db.execute(statement.on_conflict_do_nothing())).rowcount)
+    row = {
+        "id": id,
+        "tenant": tenant,
+        "created_at": int(time.time()),
+        "idempotency_key": claim.key if claim else None,
+        "request_digest": claim.request_digest if claim else None,
+        "alive_until": time.time() + alive_s,
+        "cancel_requested": False,
+        "app_name": app_name,
+        "epoch": FIRST_EPOCH,
+        "request": request,
+    }
+    dialect = sqlite if db.dialect.name == "sqlite" else postgresql
+    inserted = await db.execute(dialect.insert(runs).on_conflict_do_nothing(), row)
+    return bool(inserted.rowcount)
 
 
 async def claimed(db: AsyncConnection, tenant: str, key: str) -> tuple[str, str] | None:
     """The run that has this idempotency key, and its request's digest."""
     query = select(runs.c.id, runs.c.request_digest).where(runs.c.tenant == tenant, runs.c.idempotency_key == key)
-    return (row.id, row.request_digest) if (row := (await db.execute(query)).first()) else None
+    row = (await db.execute(query)).first()
+    return (row.id, row.request_digest) if row else None
 
 
-async def state(db: AsyncConnection, tenant: str, id: str, lock: bool = False) -> State | None:
-    query = select(runs.c.alive_until, runs.c.cancel_requested).where(_is(tenant, id))
-    if not (row := (await db.execute(query.with_for_update() if lock else query)).first()):
-        return None
-    if row.alive_until is None:
-        return "over"
-    if row.alive_until < time.time():
-        return "orphaned"
-    return "cancelling" if row.cancel_requested else "running"
+async def renew(db: AsyncConnection, owners: Sequence[Owner], alive_s: float) -> dict[str, bool]:
+    """For each run that is still theirs, whether it is to be cancelled. Until the commit, none can be taken over."""
+    are_theirs = tuple_(runs.c.id, runs.c.epoch).in_(owners) & runs.c.alive_until.is_not(None)
+    statement = update(runs).where(are_theirs).values(alive_until=time.time() + alive_s)
+    rows = await db.execute(statement.returning(runs.c.id, runs.c.cancel_requested))
+    return {row.id: row.cancel_requested for row in rows}
 
 
-async def log(db: AsyncConnection, id: str, new: Sequence[JsonDict], alive_s: float) -> None:
+async def log(db: AsyncConnection, new: Sequence[LoggedEvent]) -> None:
     if new:
-        await db.execute(insert(events), [{"run_id": id, "number": one["sequence_number"], "body": one} for one in new])
-    await db.execute(update(runs).where(runs.c.id == id).values(alive_until=time.time() + alive_s))
+        await db.execute(insert(events), [event._asdict() for event in new])
 
 
-async def finish(db: AsyncConnection, id: str, last: Sequence[JsonDict]) -> None:
-    await log(db, id, last, 0)
-    retry = {"idempotency_key": None} if last[-1]["type"] == "response.failed" else {}  # A failure may be tried again.
-    await db.execute(update(runs).where(runs.c.id == id).values(alive_until=None, **retry))
+async def finish(db: AsyncConnection, owner: Owner, last: Sequence[LoggedEvent], *, frees_key: bool) -> bool:
+    """False if the run is no longer this owner's."""
+    ended = {"alive_until": None, "request": None} | ({"idempotency_key": None} if frees_key else {})
+    is_theirs = (runs.c.id == owner.run_id) & (runs.c.epoch == owner.epoch) & runs.c.alive_until.is_not(None)
+    changed = await db.execute(update(runs).where(is_theirs).values(ended))
+    if changed.rowcount:
+        await log(db, last)
+    return bool(changed.rowcount)
 
 
-async def events_after(db: AsyncConnection, id: str, number: int) -> list[JsonDict]:
-    query = select(events.c.body).where(events.c.run_id == id, events.c.number > number).order_by(events.c.number)
-    return list(await db.scalars(query))
+async def progress(db: AsyncConnection, known_events: Mapping[str, int]) -> dict[str, Progress]:
+    """Of the runs that exist, what was logged after the given number of events."""
+    found: dict[str, Progress] = {}
+    ids = list(known_events)
+    for start in range(0, len(ids), RUNS_PER_QUERY):
+        last_number = select(func.max(events.c.number)).where(events.c.run_id == runs.c.id).scalar_subquery()
+        states = select(runs.c.id, runs.c.tenant, runs.c.alive_until, last_number.label("last_number"))
+        with_news = []
+        for row in await db.execute(states.where(runs.c.id.in_(ids[start : start + RUNS_PER_QUERY]))):
+            found[row.id] = Progress(row.tenant, row.alive_until is None, [])
+            if row.last_number is not None and row.last_number >= known_events[row.id]:
+                with_news.append((events.c.run_id == row.id) & (events.c.number >= known_events[row.id]))
+        if with_news:
+            news = select(events.c.run_id, events.c.body).where(or_(*with_news)).order_by(events.c.number)
+            for event in await db.execute(news):
+                found[event.run_id].new_events.append(event.body)
+    return found
 
 
-async def request_cancel(db: AsyncConnection, tenant: str, id: str) -> None:
-    await db.execute(update(runs).where(_is(tenant, id)).values(cancel_requested=True))
+async def request_cancel(db: AsyncConnection, tenant: str, id: str) -> bool:
+    """False if there is nothing left to cancel."""
+    is_running = (runs.c.id == id) & (runs.c.tenant == tenant) & runs.c.alive_until.is_not(None)
+    changed = await db.execute(update(runs).where(is_running).values(cancel_requested=True))
+    return bool(changed.rowcount)
 
 
-async def orphans(db: AsyncConnection) -> list[tuple[str, str]]:
-    rows = await db.execute(select(runs.c.tenant, runs.c.id).where(runs.c.alive_until < time.time()))
-    return [(tenant, id) for tenant, id in rows]
+async def lapsed(db: AsyncConnection, app_name: str) -> dict[str, float]:
+    """The runs whose owner has fallen silent and that are this app's to take over, each with its time of lapse."""
+    now = time.time()
+    is_ours = (runs.c.app_name == app_name) | runs.c.app_name.is_(None) | (runs.c.alive_until < now - ABANDONED_AFTER_S)
+    rows = await db.execute(select(runs.c.id, runs.c.alive_until).where(runs.c.alive_until < now, is_ours))
+    return {row.id: row.alive_until for row in rows}
 
 
-async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
-    if (await db.execute(delete(runs).where(_is(tenant, id)))).rowcount:
-        await db.execute(delete(events).where(events.c.run_id == id))
+async def take_over(db: AsyncConnection, id: str, lapsed_at: float, alive_s: float) -> TakenRun | None:
+    """None if its owner has spoken since, or another ingress was quicker."""
+    taken = {"epoch": func.coalesce(runs.c.epoch, FIRST_EPOCH) + 1, "alive_until": time.time() + alive_s}
+    statement = update(runs).where(runs.c.id == id, runs.c.alive_until == lapsed_at).values(taken)
+    row = (await db.execute(statement.returning(runs))).first()
+    if not row:
+        return None
+    logged = await logged_events(db, id)
+    return TakenRun(Owner(id, row.epoch), row.tenant, row.app_name, row.request, row.cancel_requested, logged)
+
+
+async def logged_events(db: AsyncConnection, id: str) -> list[LoggedEvent]:
+    rows = await db.execute(select(events).where(events.c.run_id == id).order_by(events.c.number))
+    return [LoggedEvent(row.run_id, row.number, row.body, row.journal) for row in rows]
+
+
+async def remove(db: AsyncConnection, tenant: str, id: str) -> bool:
+    """False if there was none."""
+    removed = await db.execute(delete(runs).where(runs.c.id == id, runs.c.tenant == tenant))
+    if removed.rowcount:
+        await _remove_events(db, [id])
+    return bool(removed.rowcount)
 
 
 async def expire(db: AsyncConnection, before: float, limit: int) -> int:
-    old = select(runs.c.tenant, runs.c.id).where(runs.c.created_at < int(before), runs.c.alive_until.is_(None))
-    rows = (await db.execute(old.limit(limit))).all()
-    for tenant, id in rows:
-        await remove(db, tenant, id)
-    return len(rows)
+    old = select(runs.c.id).where(runs.c.created_at < int(before), runs.c.alive_until.is_(None))
+    ids = list(await db.scalars(old.limit(limit)))
+    if ids:
+        await db.execute(delete(runs).where(runs.c.id.in_(ids)))
+        await _remove_events(db, ids)
+    return len(ids)
 
 
-def _is(tenant: str, id: str) -> ColumnElement[bool]:
-    return (runs.c.id == id) & (runs.c.tenant == tenant)
+async def _remove_events(db: AsyncConnection, run_ids: Collection[str]) -> None:
+    mark_as_deleting(db)
+    await db.execute(delete(events).where(events.c.run_id.in_(run_ids)))

@@ -123,8 +123,11 @@ runs = Table(
     Column("created_at", BigInteger, nullable=False, index=True),
     Column("idempotency_key", Key),
     Column("request_digest", Text),
-    Column("alive_until", Double),  # NULL once it is over.
+    Column("alive_until", Double, index=True),  # NULL once it is over.
     Column("cancel_requested", Boolean, nullable=False),
+    Column("app_name", Key),  # This and the next two are NULL in a run of an older format, which can't be resumed.
+    Column("epoch", Integer),  # Counts its owners. Only the latest may write.
+    Column("request", Text),  # Encrypted, since it may hold MCP tokens. NULL once it is over.
     Index("ix_runs_idempotency", "tenant", "idempotency_key", unique=True),
 )
 events = Table(
@@ -132,5 +135,6 @@ events = Table(
     metadata,
     Column("run_id", Key, primary_key=True),
     Column("number", Integer, primary_key=True),
-    Column("body", Document, nullable=False),
+    Column("body", Document, nullable=False),  # For an unstored response, a string that holds it encrypted.
+    Column("journal", Document),  # What the run's journal gained with this event. Encrypted if the body is.
 )

@@ -1,13 +1,13 @@
-import asyncio
 import json
+from contextlib import aclosing
 
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from raysponse.api.completions.choices import merged
-from raysponse.service.service import Service
+from raysponse.core.errors import overloaded
+from raysponse.service.reply.reply import Reply
 from support.scoring import score_tokens
 from support.scripted import wait_until
 from support.wire import TIDE, read_events, refusal
@@ -43,8 +43,9 @@ both_ways = pytest.mark.parametrize("chat", [plain, streamed])
 
 @pytest.fixture
 def plans(monkeypatch):
-    seen, respond = [], Service.respond
-    monkeypatch.setattr(Service, "respond", lambda self, plan, **how: seen.append(plan) or respond(self, plan, **how))
+    seen = []
+    events = Reply.__aiter__
+    monkeypatch.setattr(Reply, "__aiter__", lambda reply: seen.append(reply.plan) or events(reply))
     return seen
 
 
@@ -151,21 +152,19 @@ def test_what_has_no_effect_is_reported(api, stream):
     past = {"role": "assistant", "content": "Yes?", "reasoning_content": "Hm."}
     messages = [{**HI[0], "name": "ann", "tool_call_id": "a"}, past, *HI]
     ignored = post(api, messages=messages, user="ann", stream=stream).headers["x-raysponse-ignored"]
-    assert ignored == "messages.name, messages.reasoning_content, messages.tool_call_id, user"
+    assert ignored == "messages.reasoning_content, messages.tool_call_id, user"
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "function", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": ""}]}, "messages[0].name"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "crab"}]}]}, "messages[0].content[0]"),
         ({"messages": [*HI, {"role": "tool", "tool_call_id": "a", "content": ""}]}, "messages[1].tool_call_id"),
-        ({"messages": [{"role": "assistant", "function_call": {"name": "tide"}}]}, "messages[0].function_call"),
         ({"messages": [{"role": "user", "content": "u" * 5000}], "stream": True}, "messages"),
         ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
-        ({"functions": [TOOL["function"]]}, "functions"),
         ({"modalities": ["text", "audio"]}, "modalities[1]"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         (
@@ -200,37 +199,44 @@ def test_a_client_that_leaves_frees_every_slot(api):
 
 
 def test_a_keep_alive_is_a_comment(api, monkeypatch):
-    respond = Service.respond
-
-    async def waiting(service, plan, **how):
-        async for events in respond(service, plan, **how):
-            yield events
-            if events[0]["type"] == "response.created":
-                yield [events[1] | {"sequence_number": 2}]
-
-    monkeypatch.setattr(Service, "respond", waiting)
+    monkeypatch.setattr(api.service.replies, "silence_s", 0.02)
+    api.say("Hi", pause_s=0.2)
     role, comment, *_ = post(api, stream=True).text.split("\n\n")
     assert (json.loads(role[6:])["choices"][0]["delta"]["role"], comment) == ("assistant", ": keep-alive")
 
 
-def test_a_choice_that_cannot_begin_fails_first_and_closes_the_others():
-    closed = []
+def test_a_continued_message_is_not_repeated(api):
+    api.say(" four")
+    messages = [*HI, {"role": "assistant", "content": "two, three,"}]
+    for echo, text in ((False, " four"), (True, "two, three, four")):
+        reply = post(api, messages=messages, continue_final_message=True, echo=echo).json()
+        assert reply["choices"][0]["message"]["content"] == text
 
-    async def endless():
-        try:
-            while True:
-                yield ["event"]
-        finally:
-            closed.append(True)
 
-    async def refused():
-        await asyncio.sleep(0.001)
-        raise LookupError
-        yield
+def test_legacy_functions_are_answered_in_their_own_shape(api):
+    api.say(CALL)
+    functions = [{"name": "tide", "parameters": {"type": "object"}}]
+    (choice,) = api.sdk.chat.completions.create(model="capable", messages=HI, functions=functions).choices
+    call = {"name": "tide", "arguments": '{"port": "Brest"}'}
+    assert (choice.finish_reason, choice.message.function_call.to_dict()) == ("function_call", call)
+    deltas = [chunk["choices"][0]["delta"] for chunk in read_events(post(api, functions=functions, stream=True))]
+    assert (
+        "".join(delta["function_call"]["arguments"] for delta in deltas if "function_call" in delta)
+        == call["arguments"]
+    )
 
-    async def first_burst():
-        with pytest.raises(LookupError):
-            await anext(merged([endless(), refused()]))
-        return list(closed)
 
-    assert asyncio.run(first_burst()) == [True]
+def test_a_choice_that_cannot_begin_fails_the_request_and_frees_the_others(api, monkeypatch):
+    model = api.service.model("capable")
+    api.say("x" * 4000, pause_s=0.01)
+
+    async def second_is_refused(job):
+        if job.seed == 2:
+            raise overloaded()
+        async with aclosing(api.engine.generate(job)) as messages:
+            async for message in messages:
+                yield message
+
+    monkeypatch.setattr(model, "generate", second_is_refused)
+    assert refusal(post(api, n=3, seed=1, stream=True)) == (429, None)
+    wait_until(lambda: not api.engine.scheduler.sequences)

@@ -71,7 +71,8 @@ def test_what_has_no_effect_is_reported(api):
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 2}, "best_of"),
         ({"logprobs": 21}, "logprobs"),
-        ({"logprobs": 1, "echo": True}, "echo"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"add_special_tokens": False}, "add_special_tokens"),
     ],
 )
 def test_bad_input_is_named(api, fields, param):

@@ -111,7 +111,7 @@ def test_a_failure_after_the_headers_ends_the_stream_and_logs_no_user_text(api, 
     ("fields", "ignored"),
     [
         ({"text": {}, "include": [], "user": None}, ""),
-        ({"service_tier": "flex", "tools": [{"type": "web_search"}]}, "service_tier, tools.web_search"),
+        ({"service_tier": "flex", "tools": [{"type": "web_search"}, TIDE]}, "service_tier, tools.web_search"),
         ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"new\r\nfield: é": 1}, "new%0D%0Afield%3A%20%C3%A9"),
     ],

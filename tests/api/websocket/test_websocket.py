@@ -3,7 +3,9 @@ import json
 import pytest
 from openai.types.responses import ResponsesServerEvent
 from pydantic import TypeAdapter
+from websockets.exceptions import ConnectionClosed
 
+from raysponse.api.websocket import connection, routes
 from raysponse.api.websocket.connection import MAX_OPEN_REQUESTS, MAX_REMEMBERED
 from support.scripted import wait_until
 from support.wire import TIDE, final_of, outline
@@ -198,3 +200,31 @@ def test_steers_that_cannot_apply_are_refused(api, client):
     assert code(client.turn(max_output_tokens=1)["id"]) == "response_not_active"
     api.say("x" * 4000, pause_s=0.01)
     assert code(client.start(conversation=api.sdk.conversations.create().id)) == "steering_not_supported"
+
+
+def test_a_continuation_that_fails_evicts_its_unstored_parent(client):
+    parent = client.turn()["id"]
+    client.create(previous_response_id=parent, input=[{"type": "function_call_output", "call_id": "no", "output": ""}])
+    assert client.next()["error"]["param"] == "input"
+    client.create(previous_response_id=parent)
+    assert client.next()["error"]["code"] == "previous_response_not_found"
+
+
+def test_a_connection_ends_when_it_has_been_sent_its_limit(client, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_SOCKET_BYTES", 1000)
+    client.turn()
+    client.create()
+    assert client.next()["error"]["code"] == "websocket_connection_limit_reached"
+    with pytest.raises(ConnectionClosed):
+        client.next()
+
+
+def test_open_requests_and_remembered_responses_are_limited_in_bytes(api, client, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_OPEN_SOCKET_BYTES", 2000)
+    monkeypatch.setattr(connection, "MAX_REMEMBERED_BYTES", 2000)
+    client.create(input="x" * 2000)
+    assert client.next()["status"] == 429
+    first, second = (client.turn(input="x" * 1200)["id"] for _ in range(2))
+    client.turn(previous_response_id=second)
+    client.create(previous_response_id=first)
+    assert client.next()["error"]["code"] == "previous_response_not_found"

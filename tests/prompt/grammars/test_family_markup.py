@@ -46,6 +46,7 @@ def named(tmp_path, monkeypatch):
         ("phi4_mini", f"functools{LIST}"),
         ("kimi_k3", f"Now.<|close|>response<|sep|>{K3_CALLS}<|close|>message<|sep|>"),
         ("muse_glimmer", f"{MUSE_CALL}<|eom|><|start|>assistant{MUSE_CALL}"),
+        ("muse_glimmer", f" to=commentary<|message|>Now.<|eom|><|start|>assistant{MUSE_CALL}"),
         ("olmo3", "<function_calls>brew(cups=2)\nbrew(cups=3)</function_calls>"),
     ],
 )

@@ -10,6 +10,7 @@ from raysponse.core.errors import ReplicaLost, overloaded
 from raysponse.core.job import Chunk, Piece
 from raysponse.formats.parser.state import start
 from raysponse.formats.spelling.builtin_families import HERMES
+from raysponse.service import service
 from raysponse.service.models import failover
 from raysponse.service.models.parser_client import ParserClient, parse_batch
 from support.reciter import LONG, RAISE, REQUESTS, Reciter, gist
@@ -37,6 +38,9 @@ def ending_after(server, tokens, end):
         left = tokens
         async with aclosing(server.engine.generate(job)) as chunks:
             async for chunk in chunks:
+                if not isinstance(chunk, Chunk):
+                    yield chunk
+                    continue
                 if len(chunk.pieces) > left:
                     yield Chunk(chunk.pieces[:left])
                     await end()
@@ -69,8 +73,8 @@ def test_with_no_replica_a_stream_is_admitted_kept_alive_and_then_fails(server, 
         yield await asyncio.Future()
 
     replace_replicas(nobody)
-    monkeypatch.setattr(failover, "PATIENCE_S", 0.05)
-    monkeypatch.setattr(server.service, "silence_s", 0.05)
+    monkeypatch.setattr(service, "STREAM_START_S", 0.05)
+    monkeypatch.setattr(server.service.replies, "silence_s", 0.05)
     monkeypatch.setattr(server.service.model("capable"), "replica_wait_s", 0.6)
     kinds = [event["type"] for event in server.stream()]
     assert kinds[:3] == ["response.created", *["response.in_progress"] * 2]

@@ -52,7 +52,7 @@ def test_a_sealed_item_is_bound_to_its_tenant_and_outlives_a_key_change():
 
 
 def test_a_silent_stream_shows_signs_of_life(api, monkeypatch):
-    monkeypatch.setattr(api.service, "silence_s", 0.02)
+    monkeypatch.setattr(api.service.replies, "silence_s", 0.02)
     api.say("Yes", pause_s=0.2)
     events = api.stream()
     assert outline(final_of(events)) == [("message", "Yes")]

@@ -69,7 +69,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def limit(server, monkeypatch):
-    return lambda **limits: monkeypatch.setattr(server.service, "intake", Attachments(MediaLimits(**limits)))
+    return lambda **limits: monkeypatch.setattr(
+        server.service.loader, "attachments", Attachments(MediaLimits(**limits))
+    )
 
 
 def image(data=RED):

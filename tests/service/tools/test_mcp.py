@@ -13,9 +13,11 @@ from mcp.types import ToolAnnotations
 from pydantic import AnyHttpUrl
 from starlette.responses import RedirectResponse
 
+from raysponse.service.runs import runs
 from raysponse.service.tools.mcp_client import McpClient
+from store.databases import sql
 from support.scripted import ScriptedRunner, scripted_server, wait_until
-from support.wire import SDK_EVENT, TIDE, refusal
+from support.wire import SDK_EVENT, TIDE, read_events, refusal
 
 TOKEN = "a-secret-token"
 harbour, seen = MCPServer("harbour", log_level="CRITICAL"), []
@@ -39,7 +41,8 @@ def survey(port: str) -> str:
 
 
 @harbour.tool()
-async def wait(port: str) -> str:
+async def wait(port: str, context: Context) -> str:
+    seen.append(context.request_context.request.headers.get("authorization"))
     await asyncio.sleep(30)
 
 
@@ -81,7 +84,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def tool(server, url):
-    server.service.mcp = McpClient([AnyHttpUrl(f"{url}/mcp")])
+    server.service.loader.mcp = McpClient([AnyHttpUrl(f"{url}/mcp")])
     seen.clear()
     return {"type": "mcp", "server_label": "sea", "server_url": f"{url}/mcp", "require_approval": "never"}
 
@@ -134,7 +137,7 @@ def test_only_allowed_tools_are_offered(server, tool, allowed):
 
 @pytest.mark.parametrize(("name", "told"), [("dredge", "Error executing tool"), ("wait", "did not answer within")])
 def test_the_model_sees_a_call_that_failed(server, tool, name, told):
-    server.service.mcp = McpClient([AnyHttpUrl(tool["server_url"])], timeout_s=3)
+    server.service.loader.mcp = McpClient([AnyHttpUrl(tool["server_url"])], timeout_s=3)
     server.say(call(f"sea__{name}"), "Sorry.")
     response = server.sdk.responses.create(model="capable", input="Hi", tools=[tool])
     assert (response.output[1].status, response.output_text, told in server.prompt) == ("failed", "Sorry.", True)
@@ -186,5 +189,35 @@ def test_an_address_that_is_not_listed_is_refused(server, tool, url, path):
 def test_a_redirect_is_followed_only_to_what_is_listed(server, tool, url):
     server.say("Hello.")
     for listed, status in ([f"{url}/moved"], 424), ([f"{url}/moved", f"{url}/mcp"], 200):
-        server.service.mcp = McpClient(list(map(AnyHttpUrl, listed)))
+        server.service.loader.mcp = McpClient(list(map(AnyHttpUrl, listed)))
         assert server.post(tools=[tool | {"server_url": f"{url}/moved"}]).status_code == status
+
+
+@pytest.mark.parametrize("is_mid_call", [False, True])
+def test_a_run_that_changes_owner_makes_no_call_twice(server, tool, monkeypatch, is_mid_call):
+    def lose_owner():
+        sql(
+            str(server.service.database.url), "UPDATE runs SET epoch = epoch + 1, alive_until = 1 WHERE alive_until > 0"
+        )
+
+    monkeypatch.setattr(runs, "GRACE_S", 0)
+    answer = " ".join(["Deep."] * 20)
+    server.say(call("sea__wait" if is_mid_call else "sea__depth"), answer)
+    server.runner.pause_s = 0.005
+    id = server.create(tools=[tool | {"authorization": TOKEN}], background=True)["id"]
+    wait_until(lambda: seen and (is_mid_call or "9 m deep" in server.prompt))
+    assert TOKEN not in str(sql(str(server.service.database.url), "SELECT request FROM runs"))
+    lose_owner()
+    events = list(read_events(server.http.get(f"/responses/{id}?stream=true")))
+    _, made, message = events[-1]["response"]["output"]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert (seen, message["content"][0]["text"]) == ([f"Bearer {TOKEN}"], answer)
+    assert "not repeated" in made["error"]["message"] if is_mid_call else made["output"] == "Brest is 9 m deep"
+
+
+def test_a_failure_after_a_call_is_not_retried(server, tool):
+    server.say(call("sea__depth"), "x" * 200)
+    server.runner.fail_at = 150
+    for _ in range(2):
+        reply = server.http.post("/responses", json={"input": "Hi", "tools": [tool]}, headers={"Idempotency-Key": "a"})
+        assert (reply.status_code, reply.headers["x-should-retry"], len(seen)) == (424, "false", 1)

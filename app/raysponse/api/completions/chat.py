@@ -1,21 +1,31 @@
 """POST /v1/chat/completions: a reply's events as deltas, or its items as one message."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
 from raysponse.api.completions.chat_body import ChatBody
-from raysponse.api.completions.choices import LAST_EVENTS, Choice, Names, answer, finish_reason, parts_of
+from raysponse.api.completions.choices import ChoiceEncoder, ObjectNames, answer
 from raysponse.api.transport.body_limits import read_body
 from raysponse.api.transport.http import service_of, tenant_of
 from raysponse.core.wire import JsonDict
-from raysponse.service.output.builder import Event
+from raysponse.service.output.encoding import encode_logprobs
+from raysponse.service.output.events import (
+    CallItem,
+    Event,
+    Finished,
+    ItemAdded,
+    ItemDelta,
+    MessageItem,
+    Outcome,
+    ReasoningItem,
+    Started,
+    TokenLogprob,
+)
 
-NAMES = Names(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
-TEXT_FIELDS = {"message": "content", "reasoning": "reasoning_content"}
-CALL_FIELDS = {"function_call": ("function", "arguments"), "custom_tool_call": ("custom", "input")}
+NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
 GAP = "\n\n"  # Between two items that share a field.
 
 router = APIRouter()
@@ -23,71 +33,81 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
-    service, body = service_of(request), await read_body(ChatBody, request)
+    body = await read_body(ChatBody, request)
     turn = replace(body.turn(), tenant=tenant_of(request))
-    with body.own_errors():
-        plans = await body.plans(service, [turn])
-        return await answer(service, body, plans, [ChatChoice(turn.logprobs) for _ in plans], NAMES)
+
+    def encoder_for(_: object) -> ChatEncoder:
+        return ChatEncoder(turn.logprobs, body.uses_legacy_functions)
+
+    return await answer(service_of(request), body, [turn], encoder_for, NAMES)
 
 
-class ChatChoice(Choice):
-    def __init__(self, has_logprobs: bool) -> None:
+class ChatEncoder(ChoiceEncoder):
+    def __init__(self, has_logprobs: bool, is_legacy: bool) -> None:
+        """A client that `is_legacy` expects one `function_call` in place of `tool_calls`."""
         self._has_logprobs = has_logprobs
-        self._opened: Counter[str] = Counter()
+        self._is_legacy = is_legacy
+        self._added: Counter[type] = Counter()
 
-    def pieces(self, event: Event) -> Iterator[JsonDict]:
-        match event["type"].removeprefix("response."):
-            case "created":
-                yield _piece({"role": "assistant", "content": ""})
-            case "output_item.added":
-                yield from self._open(event["item"])
-            case "output_text.delta":
-                yield _piece({"content": event["delta"]}) | {"logprobs": self._logprobs([event])}
-            case "reasoning_text.delta":
-                yield _piece({"reasoning_content": event["delta"]})
-            case "function_call_arguments.delta":
-                yield self._call_piece({"function": {"arguments": event["delta"]}})
-            case "custom_tool_call_input.delta":
-                yield self._call_piece({"custom": {"input": event["delta"]}})
-            case _ if event["type"] in LAST_EVENTS:
-                yield _piece({}) | {"finish_reason": finish_reason(event["response"])}
+    def chunks(self, event: Event) -> Iterator[JsonDict]:
+        match event:
+            case Started():
+                yield _chunk({"role": "assistant", "content": ""})
+            case ItemAdded(item):
+                self._added[type(item)] += 1
+                if isinstance(item, CallItem):
+                    yield self._call_chunk(_call(item))
+                elif self._added[type(item)] > 1:
+                    yield _chunk({"content" if isinstance(item, MessageItem) else "reasoning_content": GAP})
+            case ItemDelta(MessageItem()):
+                yield _chunk({"content": event.text}) | {"logprobs": self._logprobs(event.logprobs)}
+            case ItemDelta(ReasoningItem()):
+                yield _chunk({"reasoning_content": event.text})
+            case ItemDelta(CallItem(kind="custom")):
+                yield self._call_chunk({"custom": {"input": event.text}})
+            case ItemDelta(CallItem()):
+                yield self._call_chunk({"function": {"arguments": event.text}})
+            case Finished(outcome):
+                yield _chunk({}) | {"finish_reason": self._finish_reason(outcome)}
 
-    def whole(self, response: JsonDict) -> JsonDict:
-        texts, thoughts = parts_of(response, "message"), parts_of(response, "reasoning")
-        calls = [_call(item) for item in response["output"] if item["type"] in CALL_FIELDS]
-        content = GAP.join(part["text"] for part in texts)
+    def whole(self, outcome: Outcome) -> JsonDict:
+        texts = [item for item in outcome.output if isinstance(item, MessageItem)]
+        thoughts = [item for item in outcome.output if isinstance(item, ReasoningItem)]
+        calls = [_call(item) for item in outcome.output if isinstance(item, CallItem)]
+        content = GAP.join(item.text for item in texts)
         message: JsonDict = {
             "role": "assistant",
             "content": None if calls and not content else content,
             "refusal": None,
         }
         if thoughts:
-            message["reasoning_content"] = GAP.join(part["text"] for part in thoughts)
+            message["reasoning_content"] = GAP.join(item.text for item in thoughts)
         if calls:
-            message["tool_calls"] = calls
-        return {"message": message, "logprobs": self._logprobs(texts), "finish_reason": finish_reason(response)}
+            message |= {"function_call": calls[0]["function"]} if self._is_legacy else {"tool_calls": calls}
+        logprobs = self._logprobs(token for item in texts for token in item.logprobs)
+        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish_reason(outcome)}
 
-    def _open(self, item: JsonDict) -> Iterator[JsonDict]:
-        field = TEXT_FIELDS.get(item["type"], "tool_calls")
-        self._opened[field] += 1
-        if field == "tool_calls":
-            yield self._call_piece(_call(item))
-        elif self._opened[field] > 1:
-            yield _piece({field: GAP})
+    def _call_chunk(self, call: JsonDict) -> JsonDict:
+        if self._is_legacy:
+            return _chunk({"function_call": call["function"]})
+        return _chunk({"tool_calls": [{"index": self._added[CallItem] - 1, **call}]})
 
-    def _call_piece(self, fields: JsonDict) -> JsonDict:
-        return _piece({"tool_calls": [{"index": self._opened["tool_calls"] - 1, **fields}]})
+    def _logprobs(self, tokens: Iterable[TokenLogprob]) -> JsonDict | None:
+        return {"content": encode_logprobs(tokens), "refusal": None} if self._has_logprobs else None
 
-    def _logprobs(self, parts: list[JsonDict]) -> JsonDict | None:
-        if not self._has_logprobs:
-            return None
-        return {"content": [entry for part in parts for entry in part["logprobs"]], "refusal": None}
+    def _finish_reason(self, outcome: Outcome) -> str:
+        if outcome.finish != "stop":
+            return "length"
+        if not self._added[CallItem]:
+            return "stop"
+        return "function_call" if self._is_legacy else "tool_calls"
 
 
-def _piece(delta: JsonDict) -> JsonDict:
+def _chunk(delta: JsonDict) -> JsonDict:
     return {"delta": delta, "logprobs": None, "finish_reason": None}
 
 
-def _call(item: JsonDict) -> JsonDict:
-    kind, field = CALL_FIELDS[item["type"]]
-    return {"id": item["call_id"], "type": kind, kind: {"name": item["name"], field: item[field]}}
+def _call(item: CallItem) -> JsonDict:
+    if item.kind == "custom":
+        return {"id": item.call_id, "type": "custom", "custom": {"name": item.name, "input": item.text}}
+    return {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.text}}

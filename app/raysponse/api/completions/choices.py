@@ -1,164 +1,196 @@
-"""What chat and text completions share: several replies to one request, each translated into a choice."""
+"""What chat and text completions share: several replies to one request, each encoded as a choice."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import anyio
 from fastapi import Response
 
 from raysponse.api.completions.choices_body import ChoicesBody
-from raysponse.api.transport.http import EventStream, encode, ignored_header, json_reply
+from raysponse.api.transport.http import KEEP_ALIVE_COMMENT, EventStream, Frames, encode, ignored_header, json_reply
 from raysponse.core.errors import ApiError
 from raysponse.core.ids import new_id
+from raysponse.core.limits import MAX_CHOICES_BYTES, check_bytes
+from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict
-from raysponse.service.output.builder import Event
-from raysponse.service.planning.plan import Plan
-from raysponse.service.service import Service
+from raysponse.service.output.events import Event, Finished, KeepAlive, Outcome
+from raysponse.service.reply.reply import Reply
+from raysponse.service.service import Service, stream_deadline
 
 T = TypeVar("T")
 
+DONE = b"data: [DONE]\n\n"
 
-async def merged(streams: Sequence[AsyncGenerator[list[T], None]]) -> AsyncGenerator[list[tuple[int, T]], None]:
-    """Bursts of values, each with its stream's index. Closing it closes every stream.
+
+class ChoiceEncoder(ABC):
+    """Encodes one reply. Its `index` is added for it."""
+
+    @abstractmethod
+    def chunks(self, event: Event) -> Iterator[JsonDict]:
+        """What a stream says of this event."""
+
+    @abstractmethod
+    def whole(self, outcome: Outcome) -> JsonDict:
+        """The choice of a request that doesn't stream. `chunks` has seen its events."""
+
+
+@dataclass(frozen=True)
+class ObjectNames:
+    id_prefix: str
+    whole: str
+    chunk: str
+
+
+async def answer(
+    service: Service,
+    body: ChoicesBody,
+    turns: Sequence[Turn],
+    encoder_for: Callable[[Reply], ChoiceEncoder],
+    names: ObjectNames,
+) -> Response:
+    """Answers each turn `n` times."""
+    start_by = stream_deadline() if body.stream else math.inf
+
+    @asynccontextmanager
+    async def opened() -> AsyncIterator[Choices]:
+        with body.own_errors():
+            async with AsyncExitStack() as stack:
+                replies = []
+                for turn in turns:
+                    for index in range(body.n):
+                        reply = service.open(replace(turn, choice=index), start_by)
+                        replies.append(await stack.enter_async_context(reply))
+                        _check_expansion(reply, len(turns) * body.n)
+                yield Choices(body, replies, [encoder_for(reply) for reply in replies], names)
+
+    @asynccontextmanager
+    async def streamed() -> AsyncIterator[tuple[Frames, dict[str, str]]]:
+        async with opened() as choices:
+            yield choices.frames(), choices.headers
+
+    if body.stream:
+        return EventStream(streamed())
+    async with opened() as choices:
+        return json_reply(await choices.whole(), headers=choices.headers)
+
+
+class Choices:
+    """The replies to one request, as one object or one stream."""
+
+    def __init__(
+        self, body: ChoicesBody, replies: Sequence[Reply], encoders: Sequence[ChoiceEncoder], names: ObjectNames
+    ) -> None:
+        plan = replies[0].plan
+        self.headers = ignored_header(sorted({body.own_name(name) for name in plan.ignored}))
+        self._body = body
+        self._replies = replies
+        self._encoders = encoders
+        self._names = names
+        self._head = {"id": new_id(names.id_prefix), "created": int(time.time()), "model": plan.model.name}
+        self._outcomes: dict[int, Outcome] = {}
+
+    async def whole(self) -> JsonDict:
+        async with aclosing(merge(self._replies)) as batches:
+            async for events in batches:
+                for index, event in events:
+                    self._chunks(index, event)
+        choices = [
+            {"index": index, **encoder.whole(self._outcomes[index])} for index, encoder in enumerate(self._encoders)
+        ]
+        return {**self._head, "object": self._names.whole, "choices": choices, "usage": self._usage()}
+
+    async def frames(self) -> Frames:
+        async with aclosing(merge(self._replies)) as batches:
+            async for events in batches:
+                frames = []
+                try:
+                    for index, event in events:
+                        if isinstance(event, KeepAlive):
+                            frames.append(KEEP_ALIVE_COMMENT)
+                        frames += [self._chunk_frame([chunk]) for chunk in self._chunks(index, event)]
+                except ApiError as error:
+                    yield b"".join([*frames, _frame({"error": error.wire()}), DONE])
+                    return
+                yield b"".join(frames)
+        if self._body.stream_options.include_usage:
+            yield self._chunk_frame([], self._usage())
+        yield DONE
+
+    def _chunks(self, index: int, event: Event) -> list[JsonDict]:
+        """One choice that fails ends the whole request."""
+        if isinstance(event, Finished):
+            if event.outcome.error:
+                raise event.outcome.error
+            self._outcomes[index] = event.outcome
+        return [{"index": index, **chunk} for chunk in self._encoders[index].chunks(event)]
+
+    def _chunk_frame(self, choices: list[JsonDict], usage: JsonDict | None = None) -> bytes:
+        counts = {"usage": usage} if self._body.stream_options.include_usage else {}
+        return _frame({**self._head, "object": self._names.chunk, "choices": choices, **counts})
+
+    def _usage(self) -> JsonDict:
+        usages = [self._outcomes[index].usage for index in range(len(self._replies))]
+        of_prompts = usages[:: self._body.n]  # A prompt counts once, however many choices it has.
+        prompt_tokens = sum(usage.input_tokens for usage in of_prompts)
+        completion_tokens = sum(usage.output_tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in of_prompts)},
+            "completion_tokens": completion_tokens,
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+
+
+async def merge(streams: Sequence[AsyncIterable[list[T]]]) -> AsyncGenerator[list[tuple[int, T]], None]:
+    """Batches of the streams' values, each with its stream's index.
 
     Nothing comes until all have begun, so one that fails to begin does so before any header is sent.
     """
     arrivals: asyncio.Queue[tuple[int, list[T] | Exception | None]] = asyncio.Queue(maxsize=1)
 
-    async def pump(index: int) -> None:
+    async def read(index: int) -> None:
         try:
-            async with aclosing(streams[index]) as stream:
-                async for burst in stream:
-                    await arrivals.put((index, burst))
+            async for batch in streams[index]:
+                await arrivals.put((index, batch))
             await arrivals.put((index, None))
         except Exception as error:
             await arrivals.put((index, error))
 
-    pumps = [asyncio.create_task(pump(index)) for index in range(len(streams))]
-    silent, running = set(range(len(streams))), len(streams)
+    readers = [asyncio.create_task(read(index)) for index in range(len(streams))]
+    silent = set(range(len(streams)))
+    running = len(streams)
     held: list[tuple[int, T]] = []
     try:
         while running:
             index, arrival = await arrivals.get()
             if isinstance(arrival, Exception):
                 raise arrival
-            running -= arrival is None
+            if arrival is None:
+                running -= 1
             silent.discard(index)
             held += ((index, value) for value in arrival or [])
             if held and not silent:
                 yield held
                 held = []
     finally:
-        for task in pumps:
-            task.cancel()
-        await asyncio.wait(pumps)  # Unlike gather, it lets them clean up even if we are cancelled again.
+        for reader in readers:
+            reader.cancel()
+        with anyio.CancelScope(shield=True):  # A stream can't be closed while it is being read.
+            await asyncio.wait(readers)
 
 
-Bursts = AsyncGenerator[list[tuple[int, Event]], None]
-
-LAST_EVENTS = ("response.completed", "response.incomplete")
-KEEP_ALIVE = b": keep-alive\n\n"
-DONE = b"data: [DONE]\n\n"
-
-
-class Choice(ABC):
-    """One reply in a protocol's words. The `index` is added for it."""
-
-    @abstractmethod
-    def pieces(self, event: Event) -> Iterator[JsonDict]:
-        """What a stream says of this event."""
-
-    @abstractmethod
-    def whole(self, response: JsonDict) -> JsonDict: ...
-
-
-@dataclass(frozen=True)
-class Names:
-    id_prefix: str
-    whole: str
-    chunk: str
-
-
-def finish_reason(response: JsonDict) -> str:
-    if response["status"] == "incomplete":
-        return "length"
-    return "tool_calls" if any("call_id" in item for item in response["output"]) else "stop"
-
-
-def parts_of(response: JsonDict, item_type: str) -> list[JsonDict]:
-    return [part for item in response["output"] if item["type"] == item_type for part in item["content"]]
-
-
-async def answer(
-    service: Service, body: ChoicesBody, plans: Sequence[Plan], choices: Sequence[Choice], names: Names
-) -> Response:
-    reply = _Reply(body, choices, names, plans[0].model.name)
-    bursts = merged([service.respond(plan, streams=body.stream) for plan in plans])
-    headers = ignored_header(sorted({body.own_name(name) for name in plans[0].ignored}))
-    if body.stream:
-        return await EventStream.open(reply.frames(bursts), headers)
-    return json_reply(await reply.whole(bursts), headers=headers)
-
-
-class _Reply:
-    def __init__(self, body: ChoicesBody, choices: Sequence[Choice], names: Names, model: str) -> None:
-        self._body, self._choices, self._names = body, choices, names
-        self._head = {"id": new_id(names.id_prefix), "created": int(time.time()), "model": model}
-        self._responses: dict[int, JsonDict] = {}
-
-    async def whole(self, bursts: Bursts) -> JsonDict:
-        async with aclosing(bursts):
-            async for events in bursts:
-                for index, event in events:
-                    self._note(index, event)
-        choices = [{"index": index, **one.whole(self._responses[index])} for index, one in enumerate(self._choices)]
-        return {**self._head, "object": self._names.whole, "choices": choices, "usage": self._usage()}
-
-    async def frames(self, bursts: Bursts) -> AsyncGenerator[bytes, None]:
-        async with aclosing(bursts):
-            async for events in bursts:
-                yield b"".join(frame for index, event in events for frame in self._frames(index, event))
-                try:
-                    for index, event in events:
-                        self._note(index, event)
-                except ApiError as error:
-                    yield _frame({"error": error.wire()}) + DONE
-                    return
-        yield (self._chunk([], self._usage()) if self._body.stream_options.include_usage else b"") + DONE
-
-    def _note(self, index: int, event: Event) -> None:
-        if event["type"] == "error":
-            raise ApiError(event["message"], event["param"], event["code"], 500)
-        if event["type"] in LAST_EVENTS:
-            self._responses[index] = event["response"]
-
-    def _frames(self, index: int, event: Event) -> list[bytes]:
-        if event["type"] == "response.in_progress" and event["sequence_number"] > 1:  # Repeated, during a long wait.
-            return [KEEP_ALIVE]
-        return [self._chunk([{"index": index, **piece}]) for piece in self._choices[index].pieces(event)]
-
-    def _chunk(self, choices: list[JsonDict], usage: JsonDict | None = None) -> bytes:
-        counts = {"usage": usage} if self._body.stream_options.include_usage else {}
-        return _frame({**self._head, "object": self._names.chunk, "choices": choices, **counts})
-
-    def _usage(self) -> JsonDict:
-        usages = [self._responses[index]["usage"] for index in range(len(self._choices))]
-        of_prompts = usages[:: self._body.n]  # A prompt counts once, however many choices it has.
-        prompt = sum(usage["input_tokens"] for usage in of_prompts)
-        cached = sum(usage["input_tokens_details"]["cached_tokens"] for usage in of_prompts)
-        completion = sum(usage["output_tokens"] for usage in usages)
-        reasoning = sum(usage["output_tokens_details"]["reasoning_tokens"] for usage in usages)
-        return {
-            "prompt_tokens": prompt,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens": completion,
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-            "total_tokens": prompt + completion,
-        }
+def _check_expansion(reply: Reply, count: int) -> None:
+    """Each choice is a job of its own, with a copy of these."""
+    job = reply.plan.job
+    size = sum(len(medium.data) for medium in job.media) + len(job.constraints.grammar or "")
+    check_bytes(size * count, MAX_CHOICES_BYTES, "n", "The media and grammars of its choices are")
 
 
 def _frame(data: JsonDict) -> bytes:

@@ -1,21 +1,15 @@
-"""What the bodies of chat and text completions share, and the plans that they ask for."""
+"""What the bodies of chat and text completions share."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
 from raysponse.core.errors import ApiError
 from raysponse.core.request.body import GenerationBody
-from raysponse.core.request.turn import Turn
-from raysponse.core.wire import Wire, refuse, unsupported
-from raysponse.service.planning.plan import Plan
-from raysponse.service.service import Service
-
-__all__ = ["ChoicesBody", "refuse", "unsupported"]
+from raysponse.core.wire import Wire
 
 MAX_N = 16
 INPUT_PATH = re.compile(r"input($|[.\[])")
@@ -32,16 +26,6 @@ class ChoicesBody(GenerationBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    async def plans(self, service: Service, turns: Sequence[Turn]) -> list[Plan]:
-        """`n` for each turn. Seeds count up from the first's, whichever layer gave it."""
-        plans = []
-        for turn in (replace(one, cache_key=self.prompt_cache_key) for one in turns):
-            plans.append(first := await service.prepare(turn))
-            for offset in range(1, self.n):
-                settings = turn.settings.model_copy(update={"seed": first.job.seed + offset})
-                plans.append(await service.prepare(replace(first.turn, settings=settings)))
-        return plans
-
     def own_name(self, path: str) -> str:
         """A path of the Responses API as this client wrote it. An item's index is not its message's, so it goes."""
         if path == "input.reasoning":
@@ -57,4 +41,4 @@ class ChoicesBody(GenerationBody):
                 raise
             param = self.own_name(error.param)
             message = error.message.replace(f"{error.param}: ", f"{param}: ", 1)
-            raise ApiError(message, param, error.code, error.status) from None
+            raise ApiError(message, param, error.code, error.status, error.should_retry) from None

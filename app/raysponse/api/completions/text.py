@@ -1,67 +1,79 @@
 """POST /v1/completions: text that continues a prompt, with no template and no parsing."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
 from fastapi import APIRouter, Request, Response
 
-from raysponse.api.completions.choices import LAST_EVENTS, Choice, Names, answer, finish_reason, parts_of
+from raysponse.api.completions.choices import ChoiceEncoder, ObjectNames, answer
 from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.transport.body_limits import read_body
 from raysponse.api.transport.http import service_of, tenant_of
 from raysponse.core.wire import JsonDict
-from raysponse.service.output.builder import Event
+from raysponse.service.output.events import Event, Finished, ItemDelta, Outcome, PromptScored, Started, TokenLogprob
+from raysponse.service.reply.reply import Reply
 
-NAMES = Names(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
+NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
+LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 router = APIRouter()
 
 
 @router.post("/v1/completions")
 async def create_completion(request: Request) -> Response:
-    service, body = service_of(request), await read_body(CompletionsBody, request)
-    with body.own_errors():
-        plans = await body.plans(service, [replace(turn, tenant=tenant_of(request)) for turn in body.turns()])
-        choices = [TextChoice(plan.prompt.text if body.echo else "", plan.turn.logprobs) for plan in plans]
-        return await answer(service, body, plans, choices, NAMES)
+    body = await read_body(CompletionsBody, request)
+
+    def encoder_for(reply: Reply) -> TextEncoder:
+        return TextEncoder(reply.plan.prompt.text if body.echo else "", reply.turn.logprobs)
+
+    return await answer(service_of(request), body, body.turns(tenant_of(request)), encoder_for, NAMES)
 
 
-class TextChoice(Choice):
+class TextEncoder(ChoiceEncoder):
     def __init__(self, echo: str, has_logprobs: bool) -> None:
-        self._echo, self._has_logprobs = echo, has_logprobs
+        self._echo = echo
+        self._has_logprobs = has_logprobs
+        self._texts: list[str] = []
+        self._logprobs: JsonDict = {name: [] for name in LOGPROB_FIELDS}
         self._offset = 0
 
-    def pieces(self, event: Event) -> Iterator[JsonDict]:
-        if event["type"] == "response.created":
-            yield {"text": self._echo, "logprobs": None, "finish_reason": None}
-        elif event["type"] == "response.output_text.delta":
-            yield {"text": event["delta"], "logprobs": self._logprobs([event]), "finish_reason": None}
-        elif event["type"] in LAST_EVENTS:
-            yield {"text": "", "logprobs": None, "finish_reason": finish_reason(event["response"])}
+    def chunks(self, event: Event) -> Iterator[JsonDict]:
+        match event:
+            case Started() if not (self._echo and self._has_logprobs):
+                yield self._chunk(self._echo, None)
+            case PromptScored():
+                yield self._chunk(self._echo, event.tokens)
+            case ItemDelta():
+                yield self._chunk(event.text, event.logprobs)
+            case Finished(outcome):
+                yield {"text": "", "logprobs": None, "finish_reason": outcome.finish}
 
-    def whole(self, response: JsonDict) -> JsonDict:
-        parts = parts_of(response, "message")
-        text = self._echo + "".join(part["text"] for part in parts)
-        return {"text": text, "logprobs": self._logprobs(parts), "finish_reason": finish_reason(response)}
+    def whole(self, outcome: Outcome) -> JsonDict:
+        logprobs = self._logprobs if self._has_logprobs else None
+        return {"text": "".join(self._texts), "logprobs": logprobs, "finish_reason": outcome.finish}
 
-    def _logprobs(self, parts: list[JsonDict]) -> JsonDict | None:
-        if not self._has_logprobs:
-            return None
-        entries, offsets = [entry for part in parts for entry in part["logprobs"]], []
-        for entry in entries:
-            offsets.append(self._offset)
-            self._offset += len(entry["token"])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [_likeliest(entry) for entry in entries],
-            "text_offset": offsets,
-        }
+    def _chunk(self, text: str, tokens: Iterable[TokenLogprob] | None) -> JsonDict:
+        self._texts.append(text)
+        logprobs = self._encode_logprobs(tokens) if self._has_logprobs and tokens is not None else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": None}
+
+    def _encode_logprobs(self, tokens: Iterable[TokenLogprob]) -> JsonDict:
+        logprobs: JsonDict = {name: [] for name in LOGPROB_FIELDS}
+        for token in tokens:
+            logprobs["tokens"].append(token.text)
+            logprobs["token_logprobs"].append(token.logprob)
+            logprobs["top_logprobs"].append(_likeliest(token))
+            logprobs["text_offset"].append(self._offset)
+            self._offset += len(token.text)
+        for name in LOGPROB_FIELDS:
+            self._logprobs[name] += logprobs[name]
+        return logprobs
 
 
-def _likeliest(entry: JsonDict) -> dict[str, float]:
+def _likeliest(token: TokenLogprob) -> dict[str, float | None] | None:
     """The chosen token is always among them. Of tokens with one spelling, the likeliest stands."""
-    likeliest: dict[str, float] = {}
-    for one in [*entry["top_logprobs"], entry]:
-        likeliest.setdefault(one["token"], one["logprob"])
+    if token.logprob is None:
+        return None
+    likeliest: dict[str, float | None] = {}
+    for candidate in [*token.top, token]:
+        likeliest.setdefault(candidate.text, candidate.logprob)
     return likeliest

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from raysponse.core.request.answer_format import TextOptions
 from raysponse.core.request.attachment import locate
 from raysponse.core.request.body import DialogueBody, refuse_unless_neutral
-from raysponse.core.request.configuration import with_updates
 from raysponse.core.request.items import ITEM_TAGS, PART_TAGS, BuiltinCall, BuiltinResult, CompactionTrigger, Item
 from raysponse.core.request.mcp import McpServer, ToolOrServer
 from raysponse.core.request.turn import Turn
@@ -133,4 +132,4 @@ class ResponsesBody(DialogueBody):
             },
             **self.answer_fields(self.text.format.answer_fields()),
         )
-        return with_updates(self.continued(turn))
+        return self.continued(turn)

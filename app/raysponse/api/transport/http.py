@@ -1,7 +1,7 @@
-"""What every route shares: reading a body, JSON and error replies, and server-sent events."""
+"""What every route shares: JSON and error replies, and server-sent events."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -15,8 +15,12 @@ from raysponse.core.wire import W, read
 from raysponse.service.service import Service
 from raysponse.service.tenant_store import TenantStore
 
-MAX_IGNORED_NAMES, MAX_NAME_CHARACTERS = 32, 64  # Proxies refuse replies with large headers.
+MAX_IGNORED_NAMES = 32  # Proxies refuse replies with large headers.
+MAX_NAME_CHARACTERS = 64
 RETRY_AFTER_S = 1
+KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
+
+Frames = AsyncGenerator[bytes, None]
 
 
 def service_of(request: HTTPConnection) -> Service:
@@ -29,11 +33,11 @@ def tenant_of(connection: HTTPConnection) -> str:
 
 
 def store_of(request: Request) -> TenantStore:
-    return service_of(request).archive(tenant_of(request))
+    return service_of(request).store(tenant_of(request))
 
 
 def read_query(shape: type[W], request: Request) -> tuple[W, dict[str, str]]:
-    """With the header that reports the other parameters."""
+    """The validated query, and the header that reports its other parameters."""
     query = dict(request.query_params)
     return read(shape, query), ignored_header(sorted(query.keys() - shape.model_fields.keys()))
 
@@ -47,8 +51,12 @@ def json_reply(body: object, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_reply(error: ApiError) -> Response:
-    wait = {"retry-after": str(RETRY_AFTER_S)} if error.status == 429 else None
-    return json_reply({"error": error.wire()}, error.status, wait)
+    headers = {}
+    if error.status in (429, 503) and error.should_retry:
+        headers["retry-after"] = str(RETRY_AFTER_S)
+    if not error.should_retry:
+        headers["x-should-retry"] = "false"
+    return json_reply({"error": error.wire()}, error.status, headers)
 
 
 def ignored_header(ignored: Iterable[str]) -> dict[str, str]:
@@ -56,24 +64,25 @@ def ignored_header(ignored: Iterable[str]) -> dict[str, str]:
     return {"x-raysponse-ignored": ", ".join(names[:MAX_IGNORED_NAMES])}
 
 
-class EventStream(StreamingResponse):
-    """Starlette never closes a body's generator, and an open one would keep the model generating."""
+class EventStream(Response):
+    """Server-sent events from a source that stays open for as long as they are sent.
 
-    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
-        async def body() -> AsyncIterator[bytes]:
-            yield first
-            async for frames in rest:
-                yield frames
+    The headers wait for the first frames, so that a failure before those is still an HTTP error.
+    """
 
-        self._rest = rest
-        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        super().__init__(body(), headers={**headers, **unbuffered}, media_type="text/event-stream")
-
-    @classmethod
-    async def open(cls, frames: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> "EventStream":
-        """Waits for the first frames, so that a failure before them is still an HTTP error."""
-        return cls(await anext(frames), frames, headers)
+    def __init__(self, source: AbstractAsyncContextManager[tuple[Frames, Mapping[str, str]]]) -> None:
+        super().__init__()
+        self._source = source
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):
-            await super().__call__(scope, receive, send)
+        async with self._source as (frames, headers), aclosing(frames):  # Starlette never closes a body's generator.
+            first = await anext(frames)
+
+            async def body() -> AsyncIterator[bytes]:
+                yield first
+                async for later in frames:
+                    yield later
+
+            unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+            response = StreamingResponse(body(), headers={**headers, **unbuffered}, media_type="text/event-stream")
+            await response(scope, receive, send)

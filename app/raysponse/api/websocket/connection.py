@@ -3,29 +3,38 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from raysponse.api.websocket.client_events import CreateEvent, Envelope, Lane, SteerEvent, read_event
 from raysponse.api.websocket.steering import Exchange, Steer, in_lane, steer_failed
 from raysponse.core.errors import ApiError, server_error
+from raysponse.core.limits import MAX_OPEN_SOCKET_BYTES, MAX_REMEMBERED_BYTES, MIB
 from raysponse.core.logs import log_failure
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, read
-from raysponse.service.output.builder import Event
-from raysponse.service.service import Service
-from raysponse.service.warm_up import complete_unanswered, prepare_unanswered, warm_cache
+from raysponse.service.service import Service, stream_deadline
 
 MAX_OPEN_REQUESTS = 32
 MAX_REMEMBERED = 64  # More than can run at once, so there is always an ended one to forget.
 
+Send = Callable[[list[JsonDict]], Awaitable[None]]
+
+
+@dataclass
+class OpenRequest:
+    lane: str | None
+    frame_bytes: int
+    is_running: bool = False
+
 
 class Connection:
-    def __init__(
-        self, service: Service, tenant: str, send: Callable[[list[Event]], Awaitable[None]], tasks: asyncio.TaskGroup
-    ) -> None:
-        self._service, self._tenant, self._send, self._tasks = service, tenant, send, tasks
-        self._requests: dict[asyncio.Task[None], str | None] = {}  # With their lanes, oldest first.
+    def __init__(self, service: Service, tenant: str, send: Send, tasks: asyncio.TaskGroup) -> None:
+        self._service = service
+        self._tenant = tenant
+        self._send = send
+        self._tasks = tasks
+        self._requests: dict[asyncio.Task[None], OpenRequest] = {}  # Oldest first.
         self._exchanges: OrderedDict[str, Exchange] = OrderedDict()
         self._warming: asyncio.Task[None] | None = None
 
@@ -33,16 +42,24 @@ class Connection:
         """It waits for no model, so the socket is always read."""
         lane = None
         try:
-            event = read_event(frame)
+            event = await self._service.off_loop(self._tenant, read_event, frame)
             lane = read(Lane, event).stream_id
             if read(Envelope, event).type == "response.steer":
                 await self._send(self._steer(event))
             else:
-                self._enqueue(event, lane)
+                self._enqueue(event, OpenRequest(lane, len(frame)))
         except Exception as error:
-            await self._send([_refusal(_explained(error), lane)])
+            await self._send([refusal(_explained(error), lane)])
 
-    def _steer(self, event: JsonDict) -> list[Event]:
+    async def finish_running(self) -> None:
+        """Drops the requests that wait, and returns when the others have been answered."""
+        for task, request in self._requests.items():
+            if not request.is_running:
+                task.cancel()
+        if self._requests:
+            await asyncio.wait(self._requests)
+
+    def _steer(self, event: JsonDict) -> list[JsonDict]:
         exchange = self._exchanges.get(str(event.get("previous_response_id")))
         try:
             steer = Steer(event, read(SteerEvent, event).items())
@@ -57,74 +74,90 @@ class Connection:
                 failure = steer_failed(event, error.code, error.message)
         return exchange.stamp([failure]) if exchange else [failure]
 
-    def _enqueue(self, event: JsonDict, lane: str | None) -> None:
-        if len(self._requests) >= MAX_OPEN_REQUESTS:
-            message = f"This connection already has {MAX_OPEN_REQUESTS} open requests."
-            raise ApiError(message, code="too_many_open_requests", status=429)
-        ahead = [request for request, its_lane in self._requests.items() if its_lane == lane]
-        request = self._tasks.create_task(self._create(event, lane, ahead))
-        self._requests[request] = lane
-        request.add_done_callback(self._requests.pop)
+    def _enqueue(self, event: JsonDict, request: OpenRequest) -> None:
+        open_bytes = sum(one.frame_bytes for one in self._requests.values())
+        if len(self._requests) >= MAX_OPEN_REQUESTS or open_bytes + request.frame_bytes > MAX_OPEN_SOCKET_BYTES:
+            limit = f"{MAX_OPEN_REQUESTS} open requests, in {MAX_OPEN_SOCKET_BYTES // MIB} MiB"
+            raise ApiError(f"A connection may have {limit}.", code="too_many_open_requests", status=429)
+        ahead = [task for task, earlier in self._requests.items() if earlier.lane == request.lane]
+        task = self._tasks.create_task(self._create(event, request, ahead))
+        self._requests[task] = request
+        task.add_done_callback(self._requests.pop)
 
-    async def _create(self, event: JsonDict, lane: str | None, ahead: list[asyncio.Task[None]]) -> None:
+    async def _create(self, event: JsonDict, request: OpenRequest, ahead: list[asyncio.Task[None]]) -> None:
         if ahead:
             await asyncio.wait(ahead)
+        request.is_running = True
         try:
-            body = await asyncio.to_thread(read, CreateEvent, event)
-            turn = self._recall(body.turn(self._tenant))
-            if not body.generate:
-                return await self._warm_up(turn, lane)
-            successor = await self._answer(turn, lane)
+            body = await self._service.off_loop(self._tenant, read, CreateEvent, event)
+            turn = replace(body.turn(self._tenant), only_warms_up=not body.generate)
+            successor = await self._answer(turn, request)
         except Exception as error:
-            return await self._send([_refusal(_explained(error), lane)])
+            self._forget_unstored(event.get("previous_response_id"))
+            await self._send([refusal(_explained(error), request.lane)])
+            return
         with suppress(ApiError):  # The client made no request for a successor, and has its steers back.
             while successor:
-                successor = await self._answer(successor, lane)
+                successor = await self._answer(successor, request, is_successor=True)
 
-    def _recall(self, turn: Turn) -> Turn:
-        """A stored response comes from the store, which knows whether it has been deleted."""
-        id = turn.previous_response_id
-        if not id or not (parent := self._exchanges.get(id)) or parent.turn.store:
-            return turn
-        self._exchanges.move_to_end(id)
-        return replace(turn, history=parent.history)
-
-    async def _answer(self, turn: Turn, lane: str | None) -> Turn | None:
+    async def _answer(self, turn: Turn, request: OpenRequest, *, is_successor: bool = False) -> Turn | None:
         """Returns the successor that steering asks for."""
         parent = self._exchanges.get(turn.previous_response_id or "")
-        steers = parent.hand_over() if parent and parent.lane == lane else []
+        history = None
+        history_bytes = 0
+        # A stored response comes from the store, which knows whether it has been deleted.
+        if parent and (is_successor or not parent.turn.store):
+            self._exchanges.move_to_end(parent.id)
+            history = parent.history
+            history_bytes = parent.input_bytes
+        steers = parent.take_steers() if parent and parent.lane == request.lane else []
         turn = replace(turn, items=[*(item for steer in steers for item in steer.items), *turn.items])
         try:
-            plan = await self._service.prepare(turn)
-            reply = self._service.reply(plan)
-            exchange = Exchange(plan, lane, reply)
-            async with aclosing(self._service.respond(plan, reply, streams=True)) as bursts:
-                async for events in bursts:
+            async with self._service.open(turn, stream_deadline(), history) as reply:
+                exchange = Exchange(reply, request.lane, history_bytes + request.frame_bytes)
+                async for events in reply:
                     steers = []  # `response.created` commits them.
-                    await self._send(self._remember(reply.draft.id, exchange) + exchange.relay(events))
+                    forgotten = self._remember(exchange)
+                    encoded = exchange.encode(events)
+                    if exchange.has_failed:
+                        self._forget_unstored(turn.previous_response_id)
+                    await self._send(forgotten + encoded)
         except Exception as error:
             explained = _explained(error)
             if parent:
                 await self._send(parent.give_back(steers, explained.message))
             raise explained from None
-        return exchange.successor(reply.draft.id)
+        if turn.only_warms_up:
+            if self._warming:
+                self._warming.cancel()
+            self._warming = self._tasks.create_task(reply.warm_cache())
+        return exchange.successor()
 
-    async def _warm_up(self, turn: Turn, lane: str | None) -> None:
-        plan = await prepare_unanswered(self._service, turn)
-        events, exchange = await complete_unanswered(self._service, plan), Exchange(plan, lane)
-        if self._warming:
-            self._warming.cancel()
-        self._warming = self._tasks.create_task(warm_cache(plan))
-        await self._send(self._remember(events[-1]["response"]["id"], exchange) + exchange.relay(events))
+    def _remember(self, exchange: Exchange) -> list[JsonDict]:
+        """Returns the events that give back the steers of responses that are forgotten to make room."""
+        self._exchanges[exchange.id] = exchange
+        self._exchanges.move_to_end(exchange.id)
+        events = []
+        total_bytes = sum(one.input_bytes for one in self._exchanges.values())
+        for oldest in list(self._exchanges.values()):
+            if len(self._exchanges) <= MAX_REMEMBERED and total_bytes <= MAX_REMEMBERED_BYTES:
+                break
+            if not oldest.is_running:
+                del self._exchanges[oldest.id]
+                total_bytes -= oldest.input_bytes
+                why = "The response waited too long, and the connection forgot it."
+                events += oldest.give_back(oldest.take_steers(), why)
+        return events
 
-    def _remember(self, id: str, exchange: Exchange) -> list[Event]:
-        """Returns the events that give back the steers of a response that is forgotten to make room."""
-        self._exchanges[id] = exchange
-        self._exchanges.move_to_end(id)
-        if len(self._exchanges) <= MAX_REMEMBERED:
-            return []
-        oldest = self._exchanges.pop(next(key for key, one in self._exchanges.items() if not one.is_running))
-        return oldest.give_back(oldest.hand_over(), "The response waited too long, and the connection forgot it.")
+    def _forget_unstored(self, id: object) -> None:
+        """A continuation that fails takes its parent with it, so that the client starts over from its own history."""
+        parent = self._exchanges.get(id) if isinstance(id, str) else None
+        if parent and not (parent.turn.store or parent.is_running or parent.steers):
+            del self._exchanges[parent.id]
+
+
+def refusal(error: ApiError, lane: str | None) -> JsonDict:
+    return in_lane({"type": "error", "status": error.status, "error": error.wire()}, lane)
 
 
 def _explained(error: Exception) -> ApiError:
@@ -132,7 +165,3 @@ def _explained(error: Exception) -> ApiError:
         return error
     log_failure("A WebSocket request failed", error)
     return server_error()
-
-
-def _refusal(error: ApiError, lane: str | None) -> Event:
-    return in_lane({"type": "error", "status": error.status, "error": error.wire()}, lane)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from raysponse.core.request.answer_format import AnswerFields, TextFormat
-from raysponse.core.request.items import ConfigurationUpdate, Effort
+from raysponse.core.request.items import ConfigurationUpdate, Effort, Item
 from raysponse.core.request.mcp import WHOLE_SERVER, McpServer
 from raysponse.core.request.tools import Chosen, Custom, Function, Namespace, Tool, ToolUpdate
 from raysponse.core.request.turn import Turn
@@ -12,9 +12,9 @@ from raysponse.core.request.turn import Turn
 NO_CONSTRAINT: AnswerFields = {"schema": None, "schema_description": None, "pattern": None}
 
 
-def with_updates(turn: Turn) -> Turn:
-    """The turn as its updates leave it. It may be applied again, once the turn's history is loaded."""
-    updates = [item for item in turn.all_items if isinstance(item, ConfigurationUpdate)]
+def with_updates(turn: Turn, items: Iterable[Item]) -> Turn:
+    """The turn as the updates among these items leave it."""
+    updates = [item for item in items if isinstance(item, ConfigurationUpdate)]
     efforts = [update.reasoning.effort for update in updates if update.reasoning and update.reasoning.effort]
     formats = [update.text.format for update in updates if update.text]
     tool_updates = [update.tools for update in updates if update.tools]

@@ -12,42 +12,68 @@ from raysponse.core.wire import JsonDict
 
 @dataclass(frozen=True)
 class Turn:
+    """One request, as it was asked."""
+
     model: str | None
     items: list[Item]
     settings: Settings  # Only the fields that the request set count.
     instructions: str | None = None
     raw_prompt: str | list[int] | None = None  # In place of items: no template, and no parsing.
+    choice: int = 0  # Which of several replies to one request this is. It is added to the seed.
+
+    # Tools.
     tools: list[Tool] = field(default_factory=list)
     servers: list[McpServer] = field(default_factory=list)
-    remote_tools: list[Namespace] = field(default_factory=list)  # Theirs, once they are listed.
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = None
-    schema: JsonDict | None = None  # The answer's. It replaces the settings' grammar and json_schema.
-    schema_param: str = "text.format.schema"  # Where the client wrote it.
+
+    # The answer's form. A schema or a pattern replaces the settings' grammar and json_schema.
+    schema: JsonDict | None = None
     schema_is_strict: bool = True  # Otherwise what can't be enforced is reported, and not refused.
     schema_description: str | None = None
-    pattern: InputFormat | None = None  # A regex or a Lark grammar for the answer. `schema_param` says where it stood.
+    pattern: InputFormat | None = None  # A regex or a Lark grammar.
+    schema_param: str = "text.format.schema"  # Where the client wrote either.
+
+    # What the reply includes.
     repeats_prefill: bool = True  # Whether the answer begins with the prefill, or only continues it.
     logprobs: bool = False
     scores_prompt: bool = False
     summary: str | None = None
     encrypts_reasoning: bool = False
+    ignored: frozenset[str] = frozenset()
+    echo: JsonDict = field(default_factory=dict)  # Fields that the response only repeats.
+
+    # Fitting the context.
     truncates: bool = False
     compact_threshold: int | None = None  # In tokens of the prompt.
+
+    # Turns that get no answer.
     only_compacts: bool = False
+    only_scores: bool = False
+    only_warms_up: bool = False  # It is kept, so that the next turn finds its prompt in the prefix cache.
+
+    # State.
     tenant: str = ""
     cache_key: str | None = None
-    arrived: float = field(default_factory=time.monotonic, compare=False)
     store: bool = False
     background: bool = False
     previous_response_id: str | None = None
     conversation_id: str | None = None
-    conversation_end: int | None = None  # How far the conversation had come when it was loaded.
-    history: list[Item] | None = None  # What either of those stands for, once it is loaded.
-    ignored: frozenset[str] = frozenset()
-    echo: JsonDict = field(default_factory=dict)  # Fields that the response only repeats.
+    arrived: float = field(default_factory=time.monotonic, compare=False)
+
+
+@dataclass(frozen=True)
+class LoadedTurn:
+    """A turn with all that was loaded for it. Planning it touches neither the store nor the network."""
+
+    turn: Turn
+    items: list[Item]  # The turn's own, with references and remote files replaced by what they stand for.
+    seed: int  # Drawn at random, for a turn whose settings give none.
+    history: list[Item] = field(default_factory=list)  # Of its previous response or its conversation.
+    conversation_end: int | None = None  # How far the conversation had come.
+    server_tools: list[Namespace] = field(default_factory=list)  # As the model is shown them.
 
     @property
     def all_items(self) -> list[Item]:
-        return [*(self.history or []), *self.items]
+        return [*self.history, *self.items]

@@ -23,6 +23,7 @@ class Channels:
     reasoning: str
     answer: str
     recipient: str  # Comes before the name of a tool.
+    preamble: str = "commentary"  # The channel of what the model says before it calls.
 
     @property
     def address(self) -> str:

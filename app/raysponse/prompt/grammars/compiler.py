@@ -3,9 +3,7 @@
 import asyncio
 import hashlib
 import json
-import threading
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -64,15 +62,9 @@ class Grammars:
         self._end_tokens = end_tokens
         self._cache: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, getsizeof=_size)
         self._flights: dict[bytes, _Flight] = {}
-        self._control_lock = threading.Lock()
 
     def token_bytes(self, token: int) -> bytes:
         return self._table.decode_bytes([token]) if token < self._table.vocab_size else b""
-
-    def control(self, spec: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None) -> ConstraintSpec:
-        """`compile`, for a caller that can't await."""
-        with self._control_lock, ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, self.compile(spec, prompt_end, thinking, budget)).result().constraints
 
     async def compile(
         self, spec: OutputSpec, prompt_end: str, thinking: bool | None, budget: int | None, tenant: str = ""

@@ -99,7 +99,7 @@ def _messages(rules: Rules, family: Family, frame: Channels, spec: OutputSpec, s
         options.append(join(markup(frame.channel, frame.answer, frame.message), bound or words))
     if family.calls and spec.callees:
         call = calls(rules, family.calls, spec.callees, spec.max_calls)
-        preamble = join(markup(frame.channel, call_channel(family), frame.message), rest)
+        preamble = join(markup(frame.channel, frame.preamble, frame.message), rest)
         options.append(call if bound or spec.must_call else join(optional(preamble), call))
     if start is Start.IN_MESSAGE:
         continuations = [] if spec.must_call else [bound or words]

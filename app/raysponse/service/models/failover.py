@@ -1,4 +1,4 @@
-"""A job that outlives its replica. It is sent again with the tokens that were delivered, and goes on from there."""
+"""Keeps a job running when its replica dies."""
 
 import asyncio
 import time
@@ -6,118 +6,115 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from raysponse.core.errors import ApiError, ReplicaLost, unavailable
-from raysponse.core.job import Accepted, Chunk, Failed, Job, ReplicaMessage
-from raysponse.service.models.served_model import ServedModel
+from raysponse.core.errors import ApiError, ReplicaLost, server_error, unavailable
+from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job
+from raysponse.service.models.served_model import NoMatchingReplica, ServedModel
 
 SILENCE_S = 10.0  # A replica speaks every second. A machine that vanishes closes no connection.
-PATIENCE_S = 2.0  # With no replica for this long, a streamed request is admitted without one.
-FULL_RETRY_S = 0.25
-# A job is struck for each replica that dies under it, and cleared by this many tokens without another death.
-MAX_STRIKES, CLEARING_TOKENS = 3, 32
+BUSY_RETRY_S = 0.25
+MAX_ATTEMPTS = 3
+RECOVERY_TOKENS = 32  # After this many new tokens, a job's lost replicas no longer count against it.
 
 
 class FailoverStream:
-    """Before its last chance a job waits until no other suspect runs, so one that kills replicas falls alone."""
+    """Streams a job's chunks, and sends the job to another replica if its own dies.
+
+    A job may itself be what kills replicas, so its last attempt runs in quarantine, one such job at a time.
+    """
 
     def __init__(
-        self, model: ServedModel, job: Job, on_failover: Callable[[], None], *, streams: bool, admitted: bool
+        self, model: ServedModel, job: Job, on_failover: Callable[[], None], may_refuse: Callable[[], bool]
     ) -> None:
-        """A job that is `admitted` already waits out a full queue, and its first chunk need not be empty."""
-        self._model, self._job, self._on_failover, self._streams = model, job, on_failover, streams
-        self._tokens: list[int] = []
-        self._mu: float | None = None
-        self._revision, self._cached_tokens, self.prompt_tokens = "", 0, 0
-        self._strikes = self._struck_at = 0
-        self._is_admitted, self._is_heard, self._is_on_probation = admitted, False, False
+        """`may_refuse` says whether a full queue is still the client's to hear of. After that, the job waits."""
+        self._model = model
+        self._job = job
+        self._on_failover = on_failover
+        self._may_refuse = may_refuse
+        self._tokens = list(job.resumed)
+        self._mu = job.mu
+        self._revision = job.revision
+        self._is_accepted = False
+        self._losses = 0
+        self._tokens_at_loss = 0
+        self._in_quarantine = False
         self._deadline = time.monotonic() + model.replica_wait_s
 
-    async def chunks(self) -> AsyncGenerator[Chunk, None]:
-        """As from one replica: an empty chunk first, and a finish last. Each has the prompt's length, once known."""
+    async def messages(self) -> AsyncGenerator[Accepted | Chunk, None]:
+        """As from one replica that never dies: `Accepted`, and chunks up to one with a finish."""
         try:
             while True:
-                self._is_heard = False
                 try:
-                    async with aclosing(self._model.generate(self._resumed())) as messages:
-                        while True:
-                            chunk = await self._next(messages)
-                            if chunk.pieces or chunk.finish or not self._is_admitted:
-                                self._is_admitted = True
-                                yield chunk
-                            if chunk.finish:
-                                return
+                    async with aclosing(self._attempt()) as attempt:
+                        async for delivered in attempt:
+                            yield delivered
+                    return
                 except ReplicaLost:
-                    await self._strike()
+                    await self._note_loss()
                 except TimeoutError:
-                    if self._streams and not self._is_admitted:
-                        self._is_admitted = True
-                        yield Chunk()
+                    pass  # There is no replica yet.
+                except NoMatchingReplica:
+                    await asyncio.sleep(BUSY_RETRY_S)
                 except ApiError as error:
-                    if error.status != 429 or not self._is_admitted:
+                    if error.status != 429 or self._may_refuse():
                         raise
-                    await asyncio.sleep(FULL_RETRY_S)
+                    await asyncio.sleep(BUSY_RETRY_S)
                 if time.monotonic() > self._deadline:
-                    raise unavailable(f"No replica of the model was ready within {self._model.replica_wait_s:g} s.")
+                    message = f"No replica of the model was ready within {self._model.replica_wait_s:g} s."
+                    raise server_error(message) if self._is_accepted else unavailable(message)
         finally:
-            self._end_probation()
+            self._leave_quarantine()
 
-    def _resumed(self) -> Job:
-        if not self._tokens:
-            return self._job
-        return replace(self._job, resumed=tuple(self._tokens), mu=self._mu, revision=self._revision)
-
-    async def _next(self, messages: AsyncGenerator[ReplicaMessage, None]) -> Chunk:
-        chunk = None
-        while not chunk:
-            try:
-                async with asyncio.timeout(self._silence_s()):
-                    message = await anext(messages)
-            except TimeoutError:
-                if self._is_heard:
+    async def _attempt(self) -> AsyncGenerator[Accepted | Chunk, None]:
+        revision = self._revision if self._tokens else ""  # Any weights will do until there is output to continue.
+        job = replace(self._job, resumed=tuple(self._tokens), mu=self._mu, revision=revision)
+        async with aclosing(self._model.generate(job)) as messages:
+            async with asyncio.timeout(min(SILENCE_S, self._deadline - time.monotonic())):
+                message = await anext(messages)
+            while True:
+                match message:
+                    case Accepted():
+                        self._revision = message.revision
+                        if not self._is_accepted:
+                            self._is_accepted = True
+                            yield message
+                    case Chunk():
+                        self._note_progress(message)
+                        yield message
+                        if message.finish:
+                            return
+                    case Failed():
+                        raise message.error
+                    case Heartbeat():
+                        pass
+                try:
+                    async with asyncio.timeout(SILENCE_S):
+                        message = await anext(messages)
+                except TimeoutError:
                     raise ReplicaLost from None
-                raise
-            self._is_heard = True
-            match message:
-                case Accepted():
-                    self._revision = message.revision
-                    self.prompt_tokens = message.prompt_tokens
-                    chunk = Chunk()
-                case Chunk():
-                    chunk = message
-                case Failed():
-                    raise message.error
-        return self._note(chunk)
 
-    def _silence_s(self) -> float:
-        if self._is_heard:
-            return SILENCE_S
-        is_awaited = self._streams and not self._is_admitted
-        return min(PATIENCE_S if is_awaited else SILENCE_S, self._deadline - time.monotonic())
-
-    def _note(self, chunk: Chunk) -> Chunk:
-        if self._tokens:  # A later replica's count says nothing of what the prompt cost.
-            chunk.cached_tokens = self._cached_tokens
-        self._cached_tokens = chunk.cached_tokens
+    def _note_progress(self, chunk: Chunk) -> None:
         if chunk.pieces:
             self._tokens += (piece.token for piece in chunk.pieces if piece.token is not None)
             self._mu = chunk.pieces[-1].mu
-        if len(self._tokens) >= self._struck_at + CLEARING_TOKENS:
-            self._strikes = 0
-            self._end_probation()
-        return chunk
+        if len(self._tokens) >= self._tokens_at_loss + RECOVERY_TOKENS:
+            self._losses = 0
+            self._leave_quarantine()
 
-    async def _strike(self) -> None:
-        self._strikes, self._struck_at = self._strikes + 1, len(self._tokens)
-        if self._strikes == MAX_STRIKES:
-            raise unavailable(f"{MAX_STRIKES} replicas in a row were lost while they ran this request.")
+    async def _note_loss(self) -> None:
+        self._losses += 1
+        self._tokens_at_loss = len(self._tokens)
+        if self._losses == MAX_ATTEMPTS:
+            message = f"{MAX_ATTEMPTS} replicas in a row were lost while they ran this request."
+            raise server_error(message, should_retry=False)
         self._on_failover()
         self._deadline = time.monotonic() + self._model.replica_wait_s
-        if self._strikes == MAX_STRIKES - 1:
-            with suppress(TimeoutError):  # The deadline then ends it.
+        if self._losses == MAX_ATTEMPTS - 1:
+            with suppress(TimeoutError):  # The deadline then ends the job.
                 async with asyncio.timeout(self._model.replica_wait_s):
-                    self._is_on_probation = await self._model.probation.acquire()
+                    await self._model.quarantine.acquire()
+                    self._in_quarantine = True
 
-    def _end_probation(self) -> None:
-        if self._is_on_probation:
-            self._is_on_probation = False
-            self._model.probation.release()
+    def _leave_quarantine(self) -> None:
+        if self._in_quarantine:
+            self._in_quarantine = False
+            self._model.quarantine.release()

@@ -1,4 +1,4 @@
-"""The way to the parser deployment. A remote call is dear, so one carries all that is waiting, from all streams."""
+"""Calls to the parser deployment. A remote call is costly, so one carries all that is waiting, from all streams."""
 
 import asyncio
 import time
@@ -19,11 +19,14 @@ Work = tuple[State, list[Piece], Finish | None]
 Parsed = tuple[State, list[Delta]]
 ParseBatch = Callable[[list[Work]], Awaitable[list[Parsed | ApiError]]]
 
-SLOW_CALL_S, MAX_CALLS = 0.05, 8  # The next call doesn't wait for a slow one, and so can use another replica.
-SILENCE_S, MAX_STRIKES = 10.0, 3
+SLOW_CALL_S = 0.05  # The next call doesn't wait for a slow one, and so can use another replica.
+MAX_CALLS = 8
+SILENCE_S = 10.0
+MAX_ATTEMPTS = 3
 
 
 async def parse_batch(batch: list[Work]) -> list[Parsed | ApiError]:
+    """What a parser replica does."""
     return [_parse(work) for work in batch]
 
 
@@ -33,71 +36,79 @@ def _parse(work: Work) -> Parsed | ApiError:
         return state, state.feed(pieces, finish)
     except Exception as error:  # One stream's fault must spare the others in the call.
         log_failure("The parser failed", error)
-        return server_error("The model's output could not be parsed.")
+        return server_error("The model's output could not be parsed.", should_retry=False)
 
 
-class _Order(NamedTuple):
+class _Request(NamedTuple):
     work: Work
     result: asyncio.Future[Parsed | ApiError]
     span: trace.Span
 
 
 class ParserClient:
+    """Batches the streams' requests, and sends them again if a parser replica dies."""
+
     def __init__(self, remote: ParseBatch, wait_s: float, on_failover: Callable[[], None]) -> None:
-        self._remote, self._wait_s, self._on_failover = remote, wait_s, on_failover
-        self._waiting: list[_Order] = []
-        self._courier: asyncio.Task[None] | None = None
-        self._calls, self._probation = asyncio.Semaphore(MAX_CALLS), asyncio.Lock()
+        self._remote = remote
+        self._wait_s = wait_s
+        self._on_failover = on_failover
+        self._waiting: list[_Request] = []
+        self._batcher: asyncio.Task[None] | None = None
+        self._calls = asyncio.Semaphore(MAX_CALLS)
+        self._quarantine = asyncio.Lock()
 
     async def advance(self, state: State, pieces: list[Piece], finish: Finish | None) -> Parsed:
         if not state.extracts:
             return state, state.feed(pieces, finish)
-        order = _Order((state, pieces, finish), asyncio.Future(), trace.get_current_span())
-        self._waiting.append(order)
-        if not self._courier or self._courier.done():
-            self._courier = detach(self._carry())
-        if isinstance(result := await order.result, ApiError):
+        request = _Request((state, pieces, finish), asyncio.Future(), trace.get_current_span())
+        self._waiting.append(request)
+        if not self._batcher or self._batcher.done():
+            self._batcher = detach(self._send_batches())
+        result = await request.result
+        if isinstance(result, ApiError):
             raise result
         return result
 
-    async def _carry(self) -> None:
+    async def _send_batches(self) -> None:
         while self._waiting:
             await self._calls.acquire()
-            batch, self._waiting = self._waiting, []
-            call = detach(self._deliver(batch))
+            call = detach(self._send(self._waiting))
+            self._waiting = []
             call.add_done_callback(lambda _: self._calls.release())
             await asyncio.wait([call], timeout=SLOW_CALL_S)
 
-    async def _deliver(self, batch: list[_Order], strikes: int = 0) -> None:
-        """A batch that fails is taken apart, and a last try runs by itself, so an order at fault falls alone."""
+    async def _send(self, batch: list[_Request], losses: int = 0) -> None:
+        """A batch that fails is taken apart, and a last attempt runs by itself, so a request at fault fails alone."""
         deadline = time.monotonic() + self._wait_s
-        while not all(order.result.done() for order in batch):  # Their clients may have left.
+        while not all(request.result.done() for request in batch):  # Their clients may have left.
             try:
-                async with self._probation if strikes == MAX_STRIKES - 1 else nullcontext():
-                    return _settle(batch, await self._call(batch))
+                async with self._quarantine if losses == MAX_ATTEMPTS - 1 else nullcontext():
+                    _resolve(batch, await self._call(batch))
+                return
             except ReplicaLost:
                 self._on_failover()
-                strikes += 1
-                is_hopeless = strikes == MAX_STRIKES
+                losses += 1
+                gives_up = losses == MAX_ATTEMPTS
             except TimeoutError:  # There is no replica yet, or its machine has vanished.
-                is_hopeless = time.monotonic() > deadline
+                gives_up = time.monotonic() > deadline
             except Exception as error:
                 log_failure("A call to the parser failed", error)
-                is_hopeless = True
+                gives_up = True
             if len(batch) > 1:
-                await asyncio.gather(*(self._deliver([order], strikes) for order in batch))
-            elif is_hopeless:
-                _settle(batch, [unavailable("No parser replica could read this reply.")])
+                await asyncio.gather(*(self._send([request], losses) for request in batch))
+            elif gives_up:
+                message = "No parser replica could read this reply."
+                _resolve(batch, [unavailable(message, should_retry=losses < MAX_ATTEMPTS)])
 
-    async def _call(self, batch: list[_Order]) -> list[Parsed | ApiError]:
+    async def _call(self, batch: list[_Request]) -> list[Parsed | ApiError]:
         # A call has one parent, so it joins the trace of the first stream that has one.
-        span = next((order.span for order in batch if order.span.is_recording()), trace.INVALID_SPAN)
+        span = next((request.span for request in batch if request.span.is_recording()), trace.INVALID_SPAN)
         with trace.use_span(span, record_exception=False, set_status_on_exception=False):
             async with asyncio.timeout(min(SILENCE_S, self._wait_s)):
-                return await self._remote([order.work for order in batch])
+                return await self._remote([request.work for request in batch])
 
 
-def _settle(batch: list[_Order], results: list[Parsed | ApiError]) -> None:
-    for order, result in zip(batch, results, strict=True):
-        if not order.result.done():  # Its client may have left.
-            order.result.set_result(result)
+def _resolve(batch: list[_Request], results: list[Parsed | ApiError]) -> None:
+    for request, result in zip(batch, results, strict=True):
+        if not request.result.done():  # Its client may have left.
+            request.result.set_result(result)

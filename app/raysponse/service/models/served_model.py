@@ -1,8 +1,9 @@
 """A served model, as the ingress knows it."""
 
 import asyncio
+import copy
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 
 from raysponse.core.job import Job, ReplicaMessage
@@ -16,17 +17,26 @@ from raysponse.prompt.prompter import Prompt, Prompter
 from raysponse.service.defaults.resolve import Defaults
 
 Generate = Callable[[Job], AsyncGenerator[ReplicaMessage, None]]
+Probe = Callable[[], Awaitable[bool]]
+
 REPLICA_WAIT_S = 600.0
 MEDIA_TOKENS = 1280
 
 
+async def _always_available() -> bool:
+    return True
+
+
 class ServedModel:
+    """All that turns a request into this model's job, and the way to its replicas."""
+
     def __init__(
         self,
         name: str,
-        checkpoint: ModelSource,
+        source: ModelSource,
         generate: Generate,
         *,
+        fingerprint: str = "",
         context_tokens: int | None = None,
         reasoning_parser: str | None = None,
         tool_parser: str | None = None,
@@ -36,23 +46,50 @@ class ServedModel:
         media_tokens: int = MEDIA_TOKENS,
         max_media: int = MediaLimits.max_count,
     ) -> None:
-        self.name, self.generate, self.created = name, generate, int(time.time())
-        self.replica_wait_s, self.probation = replica_wait_s, asyncio.Lock()
-        self.media_tokens, self.max_media = media_tokens, max_media
-        self.context_tokens = min(checkpoint.context_tokens, context_tokens or checkpoint.context_tokens)
-        self.prompter = Prompter(checkpoint, partial(REGISTRY.choose, reasoning_parser, tool_parser))
+        self.name = name
+        self.adapter = ""  # The LoRA adapter that is served under this name, if any.
+        self.created = int(time.time())
+        self.fingerprint = fingerprint
+        self.max_context_tokens = min(source.context_tokens, context_tokens or source.context_tokens)
+        self.context_tokens = self.max_context_tokens  # Its replicas' caches may allow less.
+        self.media_tokens = media_tokens
+        self.max_media = max_media
+
+        self.generate = generate
+        self.probe: Probe = _always_available  # Says whether it can answer, and updates `context_tokens`.
+        self.replica_wait_s = replica_wait_s
+        self.quarantine = asyncio.Lock()
+
+        self.prompter = Prompter(source, partial(REGISTRY.choose, reasoning_parser, tool_parser))
         family = self.prompter.family
         self.format = Format(family, REGISTRY.named(reasoning_parser, tool_parser).custom)
-        self.grammars = Grammars(checkpoint, family, self.prompter.end_tokens)
+        self.grammars = Grammars(source, family, self.prompter.end_tokens)
         self.defaults_from = partial(
             Defaults,
-            checkpoint,
+            source,
             family.name,
             allow_request_templates=allow_request_templates,
             reasons=bool(family.reasoning),
         )
         self.defaults = self.defaults_from(defaults)
 
+    def with_adapter(self, name: str) -> "ServedModel":
+        adapted = copy.copy(self)
+        adapted.name = name
+        adapted.adapter = name
+        return adapted
+
     def estimate_tokens(self, prompt: Prompt) -> int:
-        """Its length in tokens, with a guess for media: only a replica knows theirs."""
+        """Its length, with a guess for media: only a replica knows theirs."""
         return len(prompt.tokens) + len(prompt.media) * self.media_tokens
+
+
+class ModelChanged(Exception):
+    """The replicas have other files or a shorter context than a job was planned for. Plan it again, for `model`."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self.model = model
+
+
+class NoMatchingReplica(Exception):
+    """A replica has a model that this ingress can't plan for. The job waits for another."""

@@ -1,130 +1,118 @@
-"""The response being built. It alone assigns ids and sequence numbers, so a stream always agrees with its end."""
+"""Builds a reply's items from the parser's deltas."""
 
-import time
-from collections.abc import Iterable
-from dataclasses import astuple, dataclass
-from typing import Literal
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from raysponse.core.deltas import Append, Close, Delta, Open
-from raysponse.core.errors import ApiError
-from raysponse.core.ids import new_id
-from raysponse.core.job import Finish
-from raysponse.core.request.items import Compaction
-from raysponse.core.wire import JsonDict
-from raysponse.service.output.writers import ItemWriter, Writers
-
-Event = JsonDict
-Cut = Literal["cancelled", "steered"]
-
-
-def is_last(event: Event) -> bool:
-    return event["type"] in ("response.completed", "response.incomplete", "response.failed")
+from raysponse.core.request.tools import Custom, ToolSearch
+from raysponse.service.output.custom_input import CustomInput
+from raysponse.service.output.events import (
+    CallItem,
+    Event,
+    ItemAdded,
+    ItemDelta,
+    ItemDone,
+    MessageItem,
+    OutputItem,
+    ReasoningItem,
+    ServerItem,
+    TokenLogprob,
+)
+from raysponse.service.output.logprob_alignment import LogprobAligner
+from raysponse.service.planning.toolbox import Toolbox
 
 
 @dataclass
-class Usage:
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-    def wire(self) -> JsonDict:
-        return {
-            "input_tokens": self.input_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": self.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
-            "total_tokens": self.input_tokens + self.output_tokens,
-        }
+class _OpenItem:
+    item: MessageItem | ReasoningItem | CallItem
+    custom_input: CustomInput | None = None
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
 
 
 class ResponseBuilder:
-    def __init__(self, echo: JsonDict, writers: Writers) -> None:
-        self.output: list[JsonDict] = []
-        self.usages: list[Usage] = []  # One for each time that the model ran.
-        self.id = new_id("resp")
-        self.outcome = "abandoned"  # Until it ends.
-        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), **echo}
-        self._count = 0
-        self._writers = writers
-        self._writer: ItemWriter | None = None
+    """The output of one reply. Every item passes through it, so a stream always agrees with its end."""
 
-    @property
-    def usage(self) -> Usage:
-        return sum(self.usages, Usage())
+    def __init__(
+        self,
+        response_id: str,
+        toolbox: Toolbox,
+        *,
+        has_summaries: bool = False,
+        encrypt: Callable[[str], str] | None = None,
+    ) -> None:
+        self.output: list[OutputItem] = []
+        self._response_id = response_id
+        self._toolbox = toolbox
+        self._has_summaries = has_summaries
+        self._encrypt = encrypt
+        self._open: _OpenItem | None = None
 
-    def begin(self) -> list[Event]:
-        return [self._event("created", response=self._response("in_progress")), *self.still_working()]
+    def next_id(self, prefix: str) -> str:
+        """An id for the next item. It follows from the item's place, so a run that is replayed gets the same."""
+        place = f"{self._response_id} {len(self.output)} {prefix}"
+        return f"{prefix}_{hashlib.blake2b(place.encode(), digest_size=16).hexdigest()}"
 
-    def still_working(self) -> list[Event]:
-        return [self._event("in_progress", response=self._response("in_progress"))]
-
-    def apply(self, deltas: Iterable[Delta]) -> list[Event]:
-        return [event for delta in deltas for event in self._apply(delta)]
-
-    def compacted(self, compaction: Compaction) -> list[Event]:
-        """It appears only once it is whole: a client may drop all that precedes it."""
-        item = {"id": new_id("cmp"), **compaction.wire()}
-        return self.open_item(item, {"type": "compaction.compacting"}) + self.close_item(item)
-
-    def open_item(self, item: JsonDict, *inside: JsonDict) -> list[Event]:
-        """For an item that the model doesn't write."""
-        return [self._item_event("added", item), *self._inside(item["id"], inside)]
-
-    def close_item(self, item: JsonDict, *inside: JsonDict) -> list[Event]:
-        events = [*self._inside(item["id"], inside), self._item_event("done", item)]
-        self.output.append(item)
+    def apply(self, deltas: Iterable[Delta], aligner: LogprobAligner | None = None) -> list[Event]:
+        events: list[Event] = []
+        for delta in deltas:
+            match delta:
+                case Open():
+                    events.append(self._begin(delta))
+                case Append():
+                    events += self._append(delta.text, aligner)
+                case Close():
+                    events += self.close(is_complete=delta.complete)
         return events
 
-    def end(self, finish: Finish, cut: Cut | None = None) -> list[Event]:
-        if finish == "length" and cut == "cancelled":
-            return [self._last("incomplete", status="cancelled")]  # No event type is named after this status.
-        if finish == "length":
-            return [self._last("incomplete", incomplete_details={"reason": cut or "max_output_tokens"})]
-        return [self._last("completed", completed_at=int(time.time()))]
+    def close(self, *, is_complete: bool) -> list[Event]:
+        """Ends the item that the model is writing, if there is one."""
+        if not self._open:
+            return []
+        events = self._append("", is_last=True)
+        status = "completed" if is_complete else "incomplete"
+        item = replace(self._open.item, text="".join(self._open.texts), status=status)  # type: ignore[arg-type]
+        if isinstance(item, MessageItem):
+            item = replace(item, logprobs=tuple(self._open.logprobs))
+        if isinstance(item, ReasoningItem) and self._encrypt:
+            item = replace(item, encrypted=self._encrypt(item.text))
+        self._open = None
+        self.output.append(item)
+        return [*events, ItemDone(item)]
 
-    def fail(self, error: ApiError) -> list[Event]:
-        events = self._apply(Close(complete=False)) if self._writer else []
-        events.append(error.wire() | {"type": "error", "sequence_number": self._number()})
-        return [*events, self._last("failed", error={"code": "server_error", "message": error.message})]
+    def add(self, item: ServerItem) -> ItemDone:
+        self.output.append(item)
+        return ItemDone(item)
 
-    def fail_instead(self, error: ApiError) -> list[Event]:
-        """In place of the last event, which was not sent."""
-        self._count -= 1
-        return self.fail(error)
+    def _begin(self, opening: Open) -> ItemAdded:
+        if opening.kind == "message":
+            self._open = _OpenItem(MessageItem(self.next_id("msg")))
+        elif opening.kind == "reasoning":
+            self._open = _OpenItem(ReasoningItem(self.next_id("rs"), has_summary=self._has_summaries))
+        else:
+            call = self._call(opening.name)
+            self._open = _OpenItem(call, CustomInput() if call.kind == "custom" else None)
+        return ItemAdded(self._open.item)
 
-    def _number(self) -> int:
-        self._count += 1
-        return self._count - 1
+    def _call(self, flat_name: str) -> CallItem:
+        call_id = self.next_id("call")
+        entry = self._toolbox.entries.get(flat_name)
+        if not entry:
+            return CallItem(self.next_id("fc"), "function", call_id, flat_name)
+        if isinstance(entry.tool, Custom):
+            return CallItem(self.next_id("ctc"), "custom", call_id, entry.own_name, entry.namespace_name)
+        if isinstance(entry.tool, ToolSearch):
+            return CallItem(self.next_id("tsc"), "tool_search", call_id, entry.own_name)
+        return CallItem(self.next_id("fc"), "function", call_id, entry.own_name, entry.namespace_name)
 
-    def _apply(self, delta: Delta) -> list[Event]:
-        if isinstance(delta, Open):
-            self._writer = self._writers.open(delta)
-            return self.open_item(self._writer.item("in_progress"), *self._writer.open())
-        assert self._writer
-        if isinstance(delta, Append):
-            return self._inside(self._writer.id, self._writer.append(delta.text))
-        writer, self._writer = self._writer, None
-        closing = writer.close()
-        return self.close_item(writer.item("completed" if delta.complete else "incomplete"), *closing)
-
-    def _inside(self, item_id: str, events: Iterable[JsonDict]) -> list[Event]:
-        place = {"item_id": item_id, "output_index": len(self.output)}
-        return [self._event(event.pop("type"), **place, **event) for event in events]
-
-    def _item_event(self, step: str, item: JsonDict) -> Event:
-        return self._event(f"output_item.{step}", output_index=len(self.output), item=item)
-
-    def _last(self, status: str, /, **fields: object) -> Event:
-        self.outcome = str(fields.get("status", status))
-        return self._event(status, response=self._response(status) | {"usage": self.usage.wire(), **fields})
-
-    def _response(self, status: str) -> JsonDict:
-        unknown_yet = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return {**self._head, "status": status, "output": list(self.output), **unknown_yet}
-
-    def _event(self, kind: str, **fields: object) -> Event:
-        return {"type": f"response.{kind}", "sequence_number": self._number(), **fields}
+    def _append(self, text: str, aligner: LogprobAligner | None = None, *, is_last: bool = False) -> list[Event]:
+        assert self._open
+        if self._open.custom_input:
+            text = self._open.custom_input.feed(text, last=is_last)
+        if not text:
+            return []
+        logprobs = aligner.take(text) if aligner else ()
+        self._open.texts.append(text)
+        self._open.logprobs += logprobs
+        return [ItemDelta(self._open.item, text, logprobs)]

@@ -16,30 +16,39 @@ SPECIAL = re.compile(r'["\\]')
 
 
 class CustomInput:
+    """Decodes the string's escapes, and holds back one that is cut short."""
+
     def __init__(self) -> None:
         self._held = ""
-        self._is_open = self._is_closed = False
+        self._is_open = False
+        self._is_closed = False
 
     def feed(self, text: str, *, last: bool = False) -> str:
         if self._is_closed:
             return ""
         self._held += text
         if not self._is_open:
-            if not (head := HEAD.match(self._held[:HEAD_CHARACTERS])):
+            head = HEAD.match(self._held[:HEAD_CHARACTERS])
+            if not head:
                 return _only_string(self._held) if last else ""
-            self._held, self._is_open = self._held[head.end() :], True
+            self._held = self._held[head.end() :]
+            self._is_open = True
         return self._unescape(last)
 
     def _unescape(self, last: bool) -> str:
-        text, parts, at = self._held, [], 0
+        text = self._held
+        parts = []
+        at = 0
         while special := SPECIAL.search(text, at):
             parts.append(text[at : special.start()])
             at = special.start()
-            if escape := ESCAPE.match(text, at):
+            escape = ESCAPE.match(text, at)
+            if escape:
                 parts.append(json.loads(f'"{escape[0]}"'))
                 at = escape.end()
             elif special[0] == '"' or (not last and len(text) - at < LONGEST_ESCAPE):
-                self._is_closed, self._held = special[0] == '"', text[at:]
+                self._is_closed = special[0] == '"'
+                self._held = text[at:]
                 return "".join(parts)
             else:  # No JSON escape, so it stays as written.
                 parts.append("\\")

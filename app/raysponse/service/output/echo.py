@@ -2,7 +2,7 @@
 
 from raysponse.core.request.tools import Choice, Function, HostedTool, Tool
 from raysponse.core.wire import JsonDict
-from raysponse.service.planning.plan import Rendered
+from raysponse.service.planning.plan import Plan
 
 UNSET: JsonDict = {
     "metadata": {},
@@ -14,12 +14,13 @@ UNSET: JsonDict = {
 SETTINGS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "top_logprobs", "max_output_tokens")
 
 
-def echo(rendered: Rendered) -> JsonDict:
-    turn, settings = rendered.turn, rendered.resolved.settings
+def echo(plan: Plan) -> JsonDict:
+    turn = plan.turn
+    settings = plan.resolved.settings
     applied = {
-        "model": rendered.model.name,
+        "model": plan.model.name,
         "instructions": turn.instructions,
-        "tools": [_tool(tool) for tool in turn.tools if not isinstance(tool, HostedTool)]
+        "tools": [_tool(tool, plan) for tool in turn.tools if not isinstance(tool, HostedTool)]
         + [server.wire() for server in turn.servers],
         "tool_choice": _choice(turn.tool_choice) if isinstance(turn.tool_choice, Choice) else turn.tool_choice,
         "truncation": "auto" if turn.truncates else "disabled",
@@ -35,9 +36,10 @@ def echo(rendered: Rendered) -> JsonDict:
     return UNSET | applied | turn.echo
 
 
-def _tool(tool: Tool) -> JsonDict:
-    required = dict.fromkeys(("description", "parameters", "strict") if isinstance(tool, Function) else ())
-    return required | tool.wire()
+def _tool(tool: Tool, plan: Plan) -> JsonDict:
+    if not isinstance(tool, Function):
+        return tool.wire()
+    return {"description": None, "parameters": None, "strict": tool.name in plan.compiled.strict_tools} | tool.wire()
 
 
 def _choice(choice: Choice) -> JsonDict:

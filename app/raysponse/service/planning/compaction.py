@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from raysponse.core.errors import ApiError
+from raysponse.core.limits import MAX_CONTEXTS_TO_COMPACT
 from raysponse.core.request.items import (
     AddedTools,
     Call,
@@ -21,17 +22,18 @@ from raysponse.core.request.items import (
     is_medium,
     with_attachments,
 )
-from raysponse.core.request.turn import Turn
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import digest_of
 from raysponse.service.planning.function_items import as_function_items
-from raysponse.service.planning.truncation import cuts_of, is_system, is_user, line_of, size_of
+from raysponse.service.planning.size import line_of, size_of, transcript_of
+from raysponse.service.planning.truncation import cuts_of, is_system, is_user
 from raysponse.service.state.encryption import Cipher
 
 PURPOSE = "compaction"
 SUMMARY_ID = "summary"
 SUMMARY_NOTE = "The conversation so far was shortened. This is its summary:\n"
-MAX_CONTEXTS, MAX_SUMMARY_TOKENS, MIN_SUMMARY_TOKENS = 16, 2048, 128
+MIN_SUMMARY_TOKENS = 128
+MAX_SUMMARY_TOKENS = 2048
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Contents(BaseModel):
 
 
 @dataclass(frozen=True)
-class Compacting:
+class PendingCompaction:
     """A compaction that lacks only its summary."""
 
     contents: Contents
@@ -80,26 +82,28 @@ class Compacting:
         return [item for item in [*self.contents.users, *self.contents.latest] if is_user(item)]
 
 
-def context_of(turn: Turn, cipher: Cipher) -> Context:
+def context_of(items: list[Item], cipher: Cipher, tenant: str) -> Context:
     context = Context()
-    for item in turn.all_items:
+    for item in items:
         if isinstance(item, Compaction):
-            context = _open(item, cipher, turn.tenant).replacing(context)
+            context = _open(item, cipher, tenant).replacing(context)
         elif not isinstance(item, CompactionTrigger):
-            context.items += as_function_items([_unsealed(item, cipher, turn.tenant)])
+            context.items += as_function_items([_unsealed(item, cipher, tenant)])
             if isinstance(item, AddedTools | SearchResult):
                 context.declarations.append(item)
     return context
 
 
-def divide(context: Context, model: ServedModel, threshold: int | None) -> Compacting:
+def divide(context: Context, model: ServedModel, threshold: int | None) -> PendingCompaction:
     """Sets apart what stays word for word. The rest is to be summarized."""
     share = min(model.context_tokens, threshold or model.context_tokens) // 4
     items = [item for item in context.items if not is_system(item)]
     cut = _start_of_latest(items, model, share)
     earlier = _without_media([item for item in items[:cut] if not isinstance(item, Reasoning)])
-    if (size := size_of(earlier, model)) > MAX_CONTEXTS * model.context_tokens:
-        message = f"input: It is {size} tokens, and at most {MAX_CONTEXTS * model.context_tokens} can be compacted."
+    size = size_of(earlier, model)
+    limit = MAX_CONTEXTS_TO_COMPACT * model.context_tokens
+    if size > limit:
+        message = f"input: It is about {size} tokens, and at most {limit} can be compacted."
         raise ApiError(message, "input", "context_length_exceeded")
     answered = {item.call_id for item in earlier if isinstance(item, Result)}
     awaiting = [item for item in earlier if isinstance(item, Call) and item.call_id not in answered]
@@ -111,7 +115,7 @@ def divide(context: Context, model: ServedModel, threshold: int | None) -> Compa
         seen=context.seen | {_digest(item) for item in [*items, *earlier] if is_user(item)},
     )
     summary_tokens = min(max(min(size // 4, share), MIN_SUMMARY_TOKENS), MAX_SUMMARY_TOKENS, model.context_tokens // 8)
-    return Compacting(contents, "\n".join(map(line_of, earlier)), summary_tokens)
+    return PendingCompaction(contents, transcript_of(earlier), summary_tokens)
 
 
 def _start_of_latest(items: list[Item], model: ServedModel, share: int) -> int:
@@ -126,7 +130,8 @@ def _start_of_latest(items: list[Item], model: ServedModel, share: int) -> int:
 def _newest(messages: list[Item], model: ServedModel, tokens: int) -> list[Item]:
     kept = []
     for message in reversed(messages):
-        if (size := size_of([message], model)) <= tokens:
+        size = size_of([message], model)
+        if size <= tokens:
             kept.append(message)
             tokens -= size
     return kept[::-1]
@@ -146,7 +151,8 @@ def _digest(item: Item) -> str:
 
 
 def _open(item: Compaction, cipher: Cipher, tenant: str) -> Contents:
-    if not (text := cipher.open(item.encrypted_content, PURPOSE, tenant)):
+    text = cipher.open(item.encrypted_content, PURPOSE, tenant)
+    if not text:
         message = (
             "input: A compaction item can't be decrypted. It was altered, or made by another server or for another"
             " API key. Send the history that it stood for."

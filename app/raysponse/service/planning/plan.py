@@ -1,150 +1,150 @@
-"""All that can refuse a turn. It runs before any header is sent, so bad input is a real 400."""
+"""Plans a turn's job. This runs before any header is sent, so bad input is a real 400."""
 
-import secrets
+import hashlib
 from dataclasses import dataclass, replace
-from functools import partial
 
 from raysponse.core.errors import ApiError, context_exceeded
-from raysponse.core.job import Job
-from raysponse.core.request.items import Item, Message, Text, attachments_of
-from raysponse.core.request.output_spec import OutputSpec
-from raysponse.core.request.settings import Settings
-from raysponse.core.request.tools import Function
-from raysponse.core.request.turn import Turn
-from raysponse.core.wire import JsonDict
+from raysponse.core.job import ConstraintSpec, Job
+from raysponse.core.request.turn import LoadedTurn
+from raysponse.core.tasks import FairPool
 from raysponse.formats.parser.custom import State
 from raysponse.formats.parser.raw import RawState
-from raysponse.prompt.prompter import Prompt
-from raysponse.service.defaults.resolve import Resolved
+from raysponse.prompt.grammars.compiler import Compiled
 from raysponse.service.models.served_model import ServedModel
-from raysponse.service.planning.attachments import check_kinds, with_soundtracks
-from raysponse.service.planning.compaction import Compacting, context_of, divide
-from raysponse.service.planning.size import check_size
-from raysponse.service.planning.toolbox import Toolbox
-from raysponse.service.planning.truncation import truncate
-from raysponse.service.state.conversation_lease import ConversationLease
+from raysponse.service.planning.compaction import PendingCompaction, context_of, divide
+from raysponse.service.planning.rendering import Rendered, render
+from raysponse.service.planning.summary import Summary
 from raysponse.service.state.encryption import Cipher
-from raysponse.service.state.persistence import from_stored
-from raysponse.service.tools.mcp_calls import McpTools
 
-
-@dataclass(frozen=True)
-class Rendered:
-    """A turn as its model will see it, which may still be too long."""
-
-    turn: Turn
-    model: ServedModel
-    resolved: Resolved
-    toolbox: Toolbox
-    shape: OutputSpec
-    prompt: Prompt
-
-    @property
-    def ignored(self) -> list[str]:
-        stop = {"stop"} if self.shape.is_fixed and self.resolved.settings.stop else set()  # It would break the shape.
-        return sorted(self.turn.ignored | self.resolved.ignored | self.prompt.ignored | stop)
+THREADS = 12
+THREADS_PER_TENANT = 3
+RANDOM_SEEDS = (None, -1)
 
 
 @dataclass(frozen=True)
 class Plan(Rendered):
+    """A turn that can be answered, with its job."""
+
     job: Job
-    hold: ConversationLease | None = None
-    compacting: Compacting | None = None
-    mcp: McpTools | None = None
+    compiled: Compiled
+    compaction: PendingCompaction | None = None  # It comes first, so the job only shows that the turn will fit.
+
+    @property
+    def ignored(self) -> list[str]:
+        return sorted({*super().ignored, *self.compiled.unenforced})
 
     def start_parser(self) -> State:
         if self.turn.raw_prompt is not None or self.resolved.settings.skip_chat_parsing:
             return RawState()
-        schemas = {callee.name: callee.parameters for callee in self.shape.callees}
-        return self.model.format.start(
-            schemas, self.prompt.end, self.model.prompter.marker_tokens, verbatim=self.shape.is_fixed
+        schemas = {callee.name: callee.parameters for callee in self.spec.callees}
+        marker_tokens = self.model.prompter.marker_tokens
+        return self.model.format.start(schemas, self.prompt.end, marker_tokens, verbatim=self.spec.is_fixed)
+
+
+class Planner:
+    """Plans on threads, so that a long prompt stalls no stream."""
+
+    def __init__(self, cipher: Cipher) -> None:
+        self._cipher = cipher
+        self.pool = FairPool("planner", THREADS, THREADS_PER_TENANT)
+
+    async def render(self, loaded: LoadedTurn, model: ServedModel) -> Rendered:
+        """Only the prompt, which may be too long to answer."""
+        return await self.pool.run(loaded.turn.tenant, render, loaded, model, self._cipher, True)
+
+    async def plan(self, loaded: LoadedTurn, model: ServedModel, *, may_compact: bool = True) -> Plan:
+        rendered, compaction = await self.pool.run(loaded.turn.tenant, self._render, loaded, model, may_compact)
+        return await self._plan(rendered, compaction)
+
+    async def plan_summary(self, summary: Summary) -> Plan:
+        """For the next part of its transcript."""
+        return await self._plan(await self.pool.run(summary.tenant, summary.render_next, self._cipher))
+
+    def _render(
+        self, loaded: LoadedTurn, model: ServedModel, may_compact: bool
+    ) -> tuple[Rendered, PendingCompaction | None]:
+        turn = loaded.turn
+        if turn.only_compacts and not loaded.all_items:
+            raise ApiError("input: There is nothing to compact.", "input", "invalid_value")
+        if may_compact and (turn.only_compacts or self._is_past_threshold(loaded, model)):
+            context = context_of(loaded.all_items, self._cipher, turn.tenant)
+            compaction = divide(context, model, turn.compact_threshold)
+            if turn.only_compacts or compaction.transcript:
+                without_summary = compaction.item("", self._cipher, turn.tenant)
+                compacted = replace(loaded, items=[*loaded.items, without_summary])
+                return render(compacted, model, self._cipher), compaction
+        return render(loaded, model, self._cipher), None
+
+    def _is_past_threshold(self, loaded: LoadedTurn, model: ServedModel) -> bool:
+        if not loaded.turn.compact_threshold:
+            return False
+        whole = replace(loaded, turn=replace(loaded.turn, truncates=False))
+        try:
+            prompt = render(whole, model, self._cipher).prompt
+        except ApiError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return True
+        return model.estimate_tokens(prompt) > min(loaded.turn.compact_threshold, model.context_tokens * 3 // 4)
+
+    async def _plan(self, rendered: Rendered, compaction: PendingCompaction | None = None) -> Plan:
+        _check_room(rendered)
+        resolved = rendered.resolved
+        compiled = await rendered.model.grammars.compile(
+            rendered.spec, rendered.prompt.end, resolved.thinking, resolved.budget, rendered.turn.tenant
+        )
+        _check_prefill(rendered, compiled.constraints)
+        return Plan(
+            **vars(rendered), job=_job(rendered, compiled.constraints), compiled=compiled, compaction=compaction
         )
 
 
-def render(turn: Turn, model: ServedModel, cipher: Cipher) -> Rendered:
-    resolved = model.defaults.resolve(turn.settings, completion=turn.raw_prompt is not None)
-    context = context_of(turn, cipher)
-    toolbox = Toolbox([*turn.tools, *turn.remote_tools], context.declarations)
-    functions, shape = toolbox.offer(turn)
-    if turn.raw_prompt is None:
-        prompt = _prompt(turn, context.items, functions, model, resolved)
-    else:
-        prompt = model.prompter.raw(turn.raw_prompt)
-    return Rendered(turn, model, resolved, toolbox, _with_answer(shape, turn, resolved.settings), prompt)
-
-
-def plan(rendered: Rendered) -> Plan:
-    turn, model, resolved, prompt = rendered.turn, rendered.model, rendered.resolved, rendered.prompt
-    settings, shape, room = resolved.settings, rendered.shape, model.context_tokens - len(prompt.tokens)
-    if room <= 0:
+def _check_room(rendered: Rendered) -> None:
+    model = rendered.model
+    prompt = rendered.prompt
+    least_output = 0 if rendered.turn.only_scores else 1
+    if len(prompt.tokens) + least_output > model.context_tokens:
         raise context_exceeded(len(prompt.tokens), model.context_tokens)
     if len(prompt.media) > model.max_media:
         message = f"input: With its history it has {len(prompt.media)} media, and the limit is {model.max_media}."
         raise ApiError(message, "input", "limit_exceeded")
-    control = model.grammars.control(shape, prompt.end, resolved.thinking, resolved.budget)
-    has_markup = any(marker in prompt.prefill for marker in model.format.family.markers)
-    if prompt.prefill and (shape.is_fixed or (control.grammar and has_markup)):
-        message = "prefill_assistant: It can't be the start of a schema, a grammar or a constrained call."
-        raise ApiError(message, "prefill_assistant", "invalid_value")
-    job = Job(
-        prompt=prompt.tokens,
-        max_tokens=min(settings.max_output_tokens or room, room),
-        sampling=resolved.sampling,
-        seed=secrets.randbits(63) if settings.seed is None else settings.seed,
-        end_tokens=model.prompter.end_tokens,
+
+
+def _check_prefill(rendered: Rendered, constraints: ConstraintSpec) -> None:
+    prefill = rendered.prompt.prefill
+    has_markup = any(marker in prefill for marker in rendered.model.format.family.markers)
+    if prefill and (rendered.spec.is_fixed or (constraints.grammar and has_markup)):
+        param = "prefill_assistant" if rendered.turn.repeats_prefill else "continue_final_message"
+        raise ApiError(
+            f"{param}: It can't be the start of a schema, a grammar or a constrained call.", param, "invalid_value"
+        )
+
+
+def _job(rendered: Rendered, constraints: ConstraintSpec) -> Job:
+    turn = rendered.turn
+    model = rendered.model
+    settings = rendered.resolved.settings
+    room = model.context_tokens - len(rendered.prompt.tokens)
+    seed = rendered.loaded.seed if settings.seed in RANDOM_SEEDS else settings.seed
+    assert seed is not None
+    may_stop = not rendered.spec.is_fixed  # A stop would break a schema or a grammar.
+    cache_key = turn.cache_key or turn.conversation_id
+    return Job(
+        prompt=rendered.prompt.tokens,
+        max_tokens=0 if turn.only_scores else min(settings.max_output_tokens or room, room),
+        sampling=rendered.resolved.sampling,
+        seed=seed + turn.choice,
+        end_tokens=rendered.prompt.end_tokens,
         ignore_eos=settings.ignore_eos,
-        stop=() if shape.is_fixed else tuple(settings.stop),
-        stop_tokens=frozenset() if shape.is_fixed else frozenset(settings.stop_token_ids),
+        stop=tuple(settings.stop) if may_stop else (),
+        stop_tokens=frozenset(settings.stop_token_ids if may_stop else ()),
         tenant=turn.tenant,
-        constraints=control,
-        media=prompt.media,
-        cache_key=turn.cache_key or turn.conversation_id or "",
+        constraints=constraints,
         top_logprobs=settings.top_logprobs if turn.logprobs or settings.top_logprobs else None,
-    )
-    return Plan(**vars(rendered), job=job)
-
-
-def plan_turn(turn: Turn, model: ServedModel, cipher: Cipher) -> Plan:
-    """Where compaction is due, this is the plan that will follow it, with the summary still empty."""
-    check_size(turn, model)
-    if not (turn.only_compacts or turn.compact_threshold):
-        return plan(render(turn, model, cipher))
-    threshold = min(turn.compact_threshold or model.context_tokens, model.context_tokens * 3 // 4)
-    size = model.estimate_tokens(render(replace(turn, truncates=False), model, cipher).prompt)
-    if turn.only_compacts or size > threshold:
-        compacting = divide(context_of(turn, cipher), model, turn.compact_threshold)
-        if turn.only_compacts or compacting.transcript:
-            planned = plan_onward(turn, [compacting.item("", cipher, turn.tenant).wire()], model, cipher)
-            return replace(planned, compacting=compacting)
-    return plan(render(turn, model, cipher))
-
-
-def plan_onward(turn: Turn, output: list[JsonDict], model: ServedModel, cipher: Cipher) -> Plan:
-    """For the model to go on after what the response holds so far."""
-    return replace(plan(render(replace(turn, items=[*turn.items, *from_stored(output)]), model, cipher)), turn=turn)
-
-
-def _prompt(turn: Turn, items: list[Item], functions: list[Function], model: ServedModel, resolved: Resolved) -> Prompt:
-    instructions = [Message(role="system", content=[Text(text=turn.instructions)])] if turn.instructions else []
-    if not (items := [*instructions, *items]):
-        raise ApiError("input: There is nothing to answer.", "input", "invalid_value")
-    check_kinds(attachments_of(items), kinds := model.prompter.media_kinds)  # Another model may have begun it.
-    items = with_soundtracks(items) if "audio" in kinds else items
-    schema = resolved.settings.json_schema if turn.schema is None else turn.schema
-    options = replace(resolved.prompt_options, schema=schema, schema_description=turn.schema_description)
-    write = partial(model.prompter.render, functions=functions, options=options)
-    return truncate(items, write, model, resolved.settings.max_output_tokens) if turn.truncates else write(items)
-
-
-def _with_answer(shape: OutputSpec, turn: Turn, settings: Settings) -> OutputSpec:
-    if turn.schema is None and turn.pattern is None:
-        return replace(shape, schema=settings.json_schema, gbnf=settings.grammar or None)
-    if rivals := [name for name in ("grammar", "json_schema") if getattr(turn.settings, name) not in (None, "")]:
-        raise ApiError(f"{rivals[0]}: It can't be combined with {turn.schema_param}.", rivals[0], "invalid_value")
-    return replace(
-        shape,
-        schema=turn.schema,
-        schema_param=turn.schema_param,
-        schema_is_strict=turn.schema_is_strict,
-        pattern=turn.pattern,
+        scores_prompt=turn.scores_prompt or turn.only_scores,
+        media=rendered.prompt.media,
+        adapter=model.adapter,
+        cache_key=hashlib.blake2b(cache_key.encode(), digest_size=16).hexdigest() if cache_key else "",
+        fingerprint=model.fingerprint,
+        context_tokens=model.context_tokens,
     )

@@ -1,7 +1,7 @@
 """A turn's tools as the model sees them: plain functions with flat names."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NoReturn
 
 from raysponse.core.request.items import AddedTools, Item, SearchResult
@@ -105,12 +105,7 @@ class Toolbox:
         if mode == "none" or not can_call:
             return [], OutputSpec()
         shown = {entry.name: entry for entry in [*self._shown, *allowed]}
-        remote = {namespace.name for namespace in turn.remote_tools}
-        callees: dict[str, Callee] = {}
-        for entry in allowed:
-            callee = entry.callee()
-            # An MCP server checks its own arguments, and its schemas weren't written to be enforced.
-            callees[entry.name] = replace(callee, strict=False) if entry.namespace_name in remote else callee
+        callees = {entry.name: entry.callee() for entry in allowed}
         is_forced = isinstance(turn.tool_choice, Choice) and turn.tool_choice.type != "allowed_tools"
         spec = OutputSpec(
             callees=tuple(callees.values()),

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
-from raysponse.core.request.items import Call, Item, Message, Reasoning, Result, attachments_of, is_medium, text_of
+from raysponse.core.errors import ApiError
+from raysponse.core.request.items import Call, Item, Message, Result, attachments_of, is_medium
 from raysponse.prompt.prompter import Prompt
 from raysponse.service.models.served_model import ServedModel
+from raysponse.service.planning.size import estimate_tokens, transcript_of
 
 STRIDES = 4  # In a context.
+OPENING_ITEMS = 4
+OPENING_CHARACTERS = 4096
 
 
 def is_system(item: Item) -> bool:
@@ -18,25 +22,6 @@ def is_system(item: Item) -> bool:
 
 def is_user(item: Item) -> bool:
     return isinstance(item, Message) and item.role == "user"
-
-
-def line_of(item: Item) -> str:
-    """An item as an entry in a transcript."""
-    match item:
-        case Message():
-            return f"[{item.role}] {text_of(item.content)}"
-        case Call():
-            return f"[call {item.call_id}] {item.name} {item.arguments}"
-        case Result():
-            return f"[result {item.call_id}] {text_of(item.output)}"
-    assert isinstance(item, Reasoning)
-    return f"[thought] {item.text}"
-
-
-def size_of(items: Sequence[Item], model: ServedModel) -> int:
-    """In tokens, roughly: no template is applied."""
-    media_tokens = sum(map(is_medium, attachments_of(items))) * model.media_tokens
-    return len(model.prompter.raw("\n".join(map(line_of, items))).tokens) + media_tokens if items else 0
 
 
 def cuts_of(items: Sequence[Item]) -> list[int]:
@@ -48,7 +33,8 @@ def cuts_of(items: Sequence[Item]) -> list[int]:
             calls[item.call_id] = index
         elif isinstance(item, Result) and item.call_id in calls:
             answered_at[calls[item.call_id]] = index
-    cuts, reach = [0], 0
+    cuts = [0]
+    reach = 0  # The last result of any call so far.
     for index, (before, item) in enumerate(pairwise(items), 1):
         reach = max(reach, answered_at.get(index - 1, 0))
         if reach < index and (is_user(item) or (isinstance(before, Result) and not is_system(item))):
@@ -63,21 +49,35 @@ def truncate(
     context = model.context_tokens
     limit = context - min(max_output_tokens or context // 8, context // 2)
 
-    def fits(prompt: Prompt) -> bool:
+    @cache
+    def prompt_at(cut: int) -> Prompt:
+        return render(_after(items, cut))
+
+    def fits(cut: int) -> bool:
+        try:
+            prompt = prompt_at(cut)
+        except ApiError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return False
         return model.estimate_tokens(prompt) <= limit and len(prompt.media) <= model.max_media
 
-    if fits(whole := render(items)):
-        return whole
-    prompt_at = cache(lambda cut: render(_after(items, cut)))
+    if fits(0):
+        return prompt_at(0)
     cuts = list(_stable_cuts(items, model))
-    return prompt_at(cuts[bisect_left(cuts[:-1], True, key=lambda cut: fits(prompt_at(cut)))])
+    return prompt_at(cuts[bisect_left(cuts[:-1], True, key=fits)])
 
 
 def _stable_cuts(items: list[Item], model: ServedModel) -> Iterator[int]:
     """A stride apart, counted from the start, so that later turns choose the same one and find their prefix cached."""
-    cuts, passed = cuts_of(items), 0
+    cuts = cuts_of(items)
+    opening = transcript_of(items[:OPENING_ITEMS])[:OPENING_CHARACTERS]
+    tokens_per_character = estimate_tokens(opening, model) / len(opening)  # Counting a long history would take long.
+    passed = 0.0
     for start, cut in pairwise(cuts[:-1]):
-        passed += size_of([item for item in items[start:cut] if not is_system(item)], model)
+        dropped = [item for item in items[start:cut] if not is_system(item)]
+        passed += len(transcript_of(dropped)) * tokens_per_character
+        passed += sum(map(is_medium, attachments_of(dropped))) * model.media_tokens
         if passed >= model.context_tokens // STRIDES:
             passed = 0
             yield cut

@@ -15,7 +15,6 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError
 from raysponse.core.logs import log_failure
-from raysponse.service.background import Runs
 from raysponse.store import apps, conversations, responses, runs
 from raysponse.store.apps import AppRecord, Writers
 from raysponse.store.database import Database
@@ -50,8 +49,6 @@ async def sweep(
     database: Database, retention_days: float | None, scope: Scope = "app", others_may_start: bool = False
 ) -> None:
     """Delete what has expired."""
-    for tenant, id in await database.read(runs.orphans):
-        await Runs(database).settle(tenant, id)
     while await database.write(runs.expire, time.time() - DAY_S, BATCH):
         pass
     if not retention_days:

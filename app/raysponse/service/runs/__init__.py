@@ -1,0 +1,1 @@
+"""Replies that outlive their request and their ingress: background ones, and those with an idempotency key."""

@@ -1,0 +1,36 @@
+import pytest
+
+from support.wire import refusal
+
+
+def post(api, path, **fields):
+    return api.http.post(api.http.base_url.join(path), json=fields)
+
+
+@pytest.mark.parametrize("text", ["", "潮 🌊<|im_end|>"])
+def test_text_goes_there_and_back(api, text):
+    reply = post(api, "/tokenize", prompt=text).json()
+    tokens = api.runner.tokenizer.encode(text).ids
+    assert reply == {"count": len(tokens), "max_model_len": 4096, "tokens": tokens, "token_strs": None}
+    assert post(api, "/tokenize", content=text).json()["tokens"] == tokens
+    assert post(api, "/detokenize", tokens=tokens).json() == {"prompt": text, "content": text}
+
+
+def test_messages_are_tokenized_as_the_model_gets_them(api):
+    api.create(input="Hi")
+    reply = post(api, "/tokenize", messages=[{"role": "user", "content": "Hi"}], return_token_strs=True).json()
+    assert (reply["tokens"], reply["token_strs"][0]) == (api.runner.job.prompt, "<|im_start|>")
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "refused"),
+    [
+        ("/tokenize", {}, (400, "prompt")),
+        ("/tokenize", {"prompt": "Hi", "model": "other"}, (404, "model")),
+        ("/tokenize", {"prompt": "x" * 600_000}, (400, "input")),
+        ("/detokenize", {"tokens": [10**6]}, (400, "tokens")),
+        ("/detokenize", {"tokens": [-1]}, (400, "tokens")),
+    ],
+)
+def test_bad_input_is_named(api, path, fields, refused):
+    assert refusal(post(api, path, **fields)) == refused
