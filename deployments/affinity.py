@@ -10,40 +10,48 @@ from cachetools import LRUCache
 
 from raysponse.core.job import Job
 
-MARK_TOKENS, REMEMBERED_MARKS = 64, 1 << 17
-LOAD_FACTOR, LOAD_SLACK = 1.25, 2  # Past this much of the mean load, a replica is overloaded.
+PREFIX_STEP = 64  # Prefixes are remembered at multiples of this many tokens.
+REMEMBERED_PREFIXES = 1 << 17
+# A replica is overloaded past this many times the mean load, plus the slack.
+LOAD_FACTOR = 1.25
+LOAD_SLACK = 2
 
 
 class Affinity:
     """Each ingress remembers where it sent which prefix. For keys and new prefixes they all agree, by hashing."""
 
     def __init__(self) -> None:
-        self._holders: LRUCache[int, str] = LRUCache(REMEMBERED_MARKS)
+        self._holders: LRUCache[int, str] = LRUCache(REMEMBERED_PREFIXES)
 
     def rank(self, job: Job, loads: Mapping[str, int], full: float = math.inf) -> list[str]:
-        """`loads` has the requests that each replica is running. At `full`, it would refuse."""
-        marks = [] if job.cache_key or len(loads) == 1 else _marks(job)
-        if not (job.cache_key or marks):
+        """The replicas, best first. `loads` has the requests that each is running. At `full`, it would refuse."""
+        hashes = [] if job.cache_key or len(loads) == 1 else _prefix_hashes(job)
+        if not (job.cache_key or hashes):
             return sorted(loads, key=loads.__getitem__)
-        key = f"{job.tenant} {job.adapter} {job.cache_key or marks[0]}"
-        holder = next((name for mark in reversed(marks) if (name := self._holders.get(mark)) in loads), None)
+        key = f"{job.tenant} {job.adapter} {job.cache_key or hashes[0]}"
+        holders = (self._holders.get(prefix) for prefix in reversed(hashes))
+        holder = next((name for name in holders if name in loads), None)
         limit = min(full, LOAD_FACTOR * sum(loads.values()) / len(loads) + LOAD_SLACK)
         return sorted(loads, key=lambda name: (loads[name] >= limit, name != holder, _weight(key, name)))
 
-    def note(self, job: Job, replica: str) -> None:
-        marks = _marks(job)
-        for mark in marks[:: len(marks) // 32 + 1] + marks[-4:]:  # Enough to find a long prompt, or most of it.
-            self._holders[mark] = replica
+    def remember(self, job: Job, replica: str) -> None:
+        hashes = _prefix_hashes(job)
+        spread = hashes[:: len(hashes) // 32 + 1]
+        for prefix in spread + hashes[-4:]:  # Enough to find a long prompt, or most of it.
+            self._holders[prefix] = replica
 
 
-def _marks(job: Job) -> list[int]:
+def _prefix_hashes(job: Job) -> list[int]:
     """A number for each longer prefix. A collision costs no more than a cache miss."""
-    tokens, marks, mark = array("I", job.prompt), [], zlib.crc32(f"{job.tenant} {job.adapter}".encode())
-    for medium in reversed(job.media):  # A mark's length, so that one ends inside it, whatever is asked after it.
-        tokens[medium.position : medium.position + 1] = array("I", medium.digest[:4]) * MARK_TOKENS
-    for end in range(MARK_TOKENS, len(tokens) + 1, MARK_TOKENS):
-        marks.append(mark := zlib.crc32(tokens[end - MARK_TOKENS : end], mark))
-    return marks
+    tokens = array("I", job.prompt)
+    for medium in reversed(job.media):  # A whole step long, so that a prefix ends inside it, whatever follows it.
+        tokens[medium.position : medium.position + 1] = array("I", medium.digest[:4]) * PREFIX_STEP
+    hashes = []
+    running = zlib.crc32(f"{job.tenant} {job.adapter}".encode())
+    for end in range(PREFIX_STEP, len(tokens) + 1, PREFIX_STEP):
+        running = zlib.crc32(tokens[end - PREFIX_STEP : end], running)
+        hashes.append(running)
+    return hashes
 
 
 def _weight(key: str, replica: str) -> bytes:

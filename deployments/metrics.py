@@ -21,7 +21,7 @@ def _seconds(name: str, description: str) -> metrics.Histogram:
 
 
 class MetricsMonitor(Monitor):
-    """An ingress replica's."""
+    """The metrics that an ingress replica exports."""
 
     def __init__(self) -> None:
         self._replies = _counter("replies", "Replies, by how they ended.", "outcome")
@@ -52,7 +52,7 @@ class MetricsMonitor(Monitor):
 
 
 class EngineMetrics:
-    """A model replica's."""
+    """The metrics that a model replica exports."""
 
     def __init__(self, model: str) -> None:
         self._tags = {"model": model}

@@ -15,7 +15,7 @@ class CacheRouter(FIFOMixin, RequestRouter):
         super().__init__(*arguments, **options)
         self._affinity = Affinity()
         # Ray counts a request only once it is sent, so a whole burst would see one idle replica.
-        self._on_their_way: TTLCache[int, ReplicaID] = TTLCache(4096, ttl=1)
+        self._in_flight: TTLCache[int, ReplicaID] = TTLCache(4096, ttl=1)
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -23,23 +23,23 @@ class CacheRouter(FIFOMixin, RequestRouter):
         if not (pending_request and candidate_replicas):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True
-        self._on_their_way.pop(id(pending_request), None)
+        self._in_flight.pop(id(pending_request), None)
         job = pending_request.args[0]
         # During an update, a job goes to the replicas that it was planned for, while there are any.
         matching = [one for one in candidate_replicas if one.replica_metadata.get("fingerprint") == job.fingerprint]
         replicas = {replica.replica_id.unique_id: replica for replica in matching or candidate_replicas}
         loads = {name: self._replica_queue_len_cache.get(one.replica_id) or 0 for name, one in replicas.items()}
-        for replica_id in self._on_their_way.values():
+        for replica_id in self._in_flight.values():
             if replica_id.unique_id in loads:
                 loads[replica_id.unique_id] += 1
         full = candidate_replicas[0].max_ongoing_requests // OVERDRAFT
         ranked = [replicas[name] for name in self._affinity.rank(job, loads, full)]
-        self._on_their_way[id(pending_request)] = ranked[0].replica_id
+        self._in_flight[id(pending_request)] = ranked[0].replica_id
         return [[replica] for replica in ranked]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._on_their_way.pop(id(pending_request), None)
-        self._affinity.note(pending_request.args[0], replica_id.unique_id)
+        self._in_flight.pop(id(pending_request), None)
+        self._affinity.remember(pending_request.args[0], replica_id.unique_id)
 
     def _get_pending_request_matching_metadata(self, request_metadata: Any = None) -> PendingRequest | None:
         """Ray's own would go by arrival, or by an id that the choices of one chat request share."""

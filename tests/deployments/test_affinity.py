@@ -9,7 +9,7 @@ SYSTEM = list(range(500))
 
 def send(affinity, prompt, loads=IDLE, **fields):
     job = Job(prompt, 1, **fields)
-    affinity.note(job, chosen := affinity.rank(job, loads)[0])
+    affinity.remember(job, chosen := affinity.rank(job, loads)[0])
     return chosen
 
 

@@ -143,13 +143,6 @@ class Runner(Protocol):
         """The sequence ended or was preempted: forget whatever is kept for it outside the blocks."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class StatefulCapacity(Capacity):
-    """A state stands for a whole sequence and can't be wound back, so no prefix is shared and no token guessed."""
-
-    shares_blocks: bool = False
-
-
 @dataclass(frozen=True, slots=True)
 class EngineStats:
     """How busy an engine is."""

@@ -7,7 +7,7 @@
 
 #include "tile.h"
 
-#define ACTIVATION_LENGTH 32700  // formats.py holds the weights' share.
+#define ACTIVATION_LENGTH 32700  // packing.py holds the weights' share.
 #define GROUP_BRICKS (GROUP / SIDE)
 #define SLICE_INPUTS (SIDE / PLANES)
 #define SCALES_BYTES (SIDE * sizeof(float))

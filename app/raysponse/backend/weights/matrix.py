@@ -1,0 +1,90 @@
+"""A matrix as a checkpoint holds it: floats, or small integers with scales. Every quantized format is read into this."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+BLOCK = 32  # The fewest inputs that share a scale.
+CHUNK_WEIGHTS = 1 << 19  # Read at a time, so that their floats stay in the processor's cache.
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Rows of a quantized matrix, with a byte for each code. A weight is
+
+        scale * fine_scale * value + offset * fine_offset
+
+    where a missing fine factor is 1. The value is the code if there are offsets, `FP4_VALUES[code]` for FP4, and
+    otherwise the code less 2 ** (bits - 1).
+    """
+
+    codes: torch.Tensor  # uint8 [outputs, inputs]
+    bits: int
+    group: int  # How many inputs share a scale and an offset: a multiple of BLOCK. The last group may be short.
+    scales: torch.Tensor  # float32 [outputs, groups]
+    offsets: torch.Tensor | None = None  # Like `scales`.
+    fine_scales: torch.Tensor | None = None  # int8 [outputs, inputs / BLOCK]. Q6_K has two for each block.
+    fine_offsets: torch.Tensor | None = None  # int8 [outputs, inputs / BLOCK]
+    is_fp4: bool = False
+
+    def select(self, rows: slice | torch.Tensor) -> "Quantized":
+        """These outputs, in this order."""
+        tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def floats(self) -> torch.Tensor:
+        if self.is_fp4:
+            values = torch.tensor(FP4_VALUES)[self.codes.int()]
+        elif self.offsets is None:
+            values = self.codes.float().sub_(1 << self.bits - 1)
+        else:
+            values = self.codes.float()
+        values.mul_(self._for_each_weight(self.scales, self.fine_scales))
+        if self.offsets is not None:
+            values.add_(self._for_each_weight(self.offsets, self.fine_offsets))
+        return values
+
+    def _for_each_weight(self, coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
+        inputs = self.codes.shape[1]
+        if fine is None:
+            return _repeated(coarse, self.group)[:, :inputs]
+        fine_group = inputs // fine.shape[1]
+        factors = _repeated(coarse, self.group // fine_group)[:, : fine.shape[1]] * fine
+        return _repeated(factors, fine_group)
+
+
+Rows = torch.Tensor | Quantized  # A tensor is [outputs, inputs] in bfloat16, float16 or float32.
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A matrix that is read some outputs at a time, so that no large one is ever expanded whole."""
+
+    outputs: int
+    inputs: int
+    read: Callable[[int, int], Rows]  # The outputs from the first up to the second. All reads give one format.
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "StoredMatrix":
+        return cls(tensor.shape[0], tensor.shape[1], lambda start, end: tensor[start:end])
+
+    def part(self, first: int, count: int) -> "StoredMatrix":
+        """Some consecutive outputs, as a matrix of their own."""
+        return StoredMatrix(count, self.inputs, lambda start, end: self.read(first + start, first + end))
+
+    def chunks(self, multiple: int = 1) -> Iterator[Rows]:
+        """All of it, in order. Each chunk but the last has a multiple of `multiple` outputs."""
+        step = max(1, CHUNK_WEIGHTS // (self.inputs * multiple)) * multiple
+        for start in range(0, self.outputs, step):
+            yield self.read(start, min(start + step, self.outputs))
+
+
+def as_floats(rows: Rows) -> torch.Tensor:
+    """In float32. A tensor that is so already is not copied."""
+    return rows.floats() if isinstance(rows, Quantized) else rows.float()
+
+
+def _repeated(factors: torch.Tensor, count: int) -> torch.Tensor:
+    return factors[:, :, None].expand(-1, -1, count).flatten(1)
