@@ -1,4 +1,4 @@
-"""A matrix as a checkpoint holds it: floats, or small integers with scales. Every quantized format is read into this."""
+"""A matrix as a checkpoint holds it: floats, or small integers with scales. Every format is read into this."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
