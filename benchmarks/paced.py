@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from ray import serve
 from tokenizers import Tokenizer
 
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.model_source import ModelSource
 from raysponse.deployments.config.schema import AppConfig
 from raysponse.deployments.graph import assemble
 from raysponse.deployments.model import ModelReplica
@@ -34,8 +34,8 @@ class PacedRunner:
 
 
 class PacedReplica(ModelReplica):
-    def load(self, folder: Path, options: EngineOptions) -> Runner:
-        return PacedRunner(Tokenizer.from_file(str(folder / "tokenizer.json")))
+    def load(self, source: ModelSource, options: EngineOptions) -> Runner:
+        return PacedRunner(source.load_tokenizer())
 
 
 def build(args: dict[str, object]) -> serve.Application:

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from raysponse.backend.load import load_runner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Chunk, Job, Sampling
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import Runner
 
@@ -124,7 +125,7 @@ async def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     folder = find_folder(args.model)
-    runner = load_runner(folder, EngineOptions(quantize=args.quantize))
+    runner = load_runner(ModelSource(folder), EngineOptions(quantize=args.quantize))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     await measure(runner, tokenizer, [Job(list(range(100)), 4)], False)
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -60,14 +59,14 @@ class ModelReplica:
     async def start(
         self, config: ModelConfig, placement: Placement, source: ModelSource, options: EngineOptions
     ) -> AnyEngine:
-        runner = await asyncio.to_thread(self.load, source.folder, options)
+        runner = await asyncio.to_thread(self.load, source, options)
         tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
         return Engine(runner, tokenizer, options.max_sequences, speculate=options.speculate)
 
-    def load(self, folder: Path, options: EngineOptions) -> Runner:
+    def load(self, source: ModelSource, options: EngineOptions) -> Runner:
         from raysponse.backend.load import load_runner  # Only this deployment may pay for torch.
 
-        return load_runner(folder, options)
+        return load_runner(source, options)
 
     async def generate(self, job: Job) -> AsyncIterator[ReplicaMessage | ModelInfo]:
         try:

@@ -7,8 +7,8 @@ from support.reciter import Reciter
 
 
 class RecitingReplica(ModelReplica):
-    def load(self, folder, options):
-        return Reciter(folder, pause_s=0.01)
+    def load(self, source, options):
+        return Reciter(source.folder, pause_s=0.01)
 
 
 def build(args):

@@ -1,7 +1,6 @@
-"""From a model's folder to a Runner, on the fastest path that is right for the model and the machine."""
+"""From a model's files to a Runner, on the fastest path that is right for the model and the machine."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -31,8 +30,8 @@ class Loaded(NamedTuple):
     torch_threads: int
 
 
-def load_runner(folder: Path, options: EngineOptions) -> Runner:
-    loaded = load_forward(ModelSource(folder), options)
+def load_runner(source: ModelSource, options: EngineOptions) -> Runner:
+    loaded = load_forward(source, options)
     capacity = loaded.forward.capacity
     cache_tokens = capacity.block_count * capacity.block_size
     logger.info(

@@ -63,6 +63,7 @@ class ModelSource:
 
     folder: Path
     commit: str | None = None  # The hub snapshot's commit hash. A local folder has none.
+    adapter: Path | None = None  # The folder of a PEFT adapter, whose weights go on top of these.
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":

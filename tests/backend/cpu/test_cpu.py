@@ -312,7 +312,7 @@ def test_a_float32_checkpoint_is_rounded_on_request(saved, tmp_path):
 def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
     random_model(configure(hidden_act="gelu")).save_pretrained(tmp_path)
     with pytest.raises(StartupError) as refusal:
-        load_runner(tmp_path, replace(OPTIONS, device="cpu", quantize="int8"))
+        load_runner(ModelSource(tmp_path), replace(OPTIONS, device="cpu", quantize="int8"))
     assert str(refusal.value) == "quantize is int8, which needs the fused CPU path, but the activation is gelu."
 
 

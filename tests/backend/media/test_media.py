@@ -20,6 +20,7 @@ from raysponse.backend.media.processor import Processor
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Job, Medium, Sampling
+from raysponse.core.model_source import ModelSource
 from raysponse.engine.engine import Engine
 from raysponse.media import decode
 
@@ -93,7 +94,7 @@ class Model:
 
     def serve(self, *rounds, blocks=None):
         """Each round's jobs run together. Returns their chunks, and the engine's load at the end."""
-        runner = load_runner(self.folder, OPTIONS)
+        runner = load_runner(ModelSource(self.folder), OPTIONS)
         if blocks:
             runner.capacity = replace(runner.capacity, block_count=blocks)
 
