@@ -27,7 +27,6 @@ OPTIONS = EngineOptions(device="cpu", dtype="float32", threads=1, cache_gib=0.01
 SMALL_CACHE = EngineOptions(cache_gib=2**-15)
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12, "head_dim": 8}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 DELTA_NET = (
     {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32}
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
@@ -73,14 +72,13 @@ SAFE = {
     "jamba": ("", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4}),
     "mamba": ("", {"state_size": 4}),
     "bloom": ("AttentionInterface", {}),
-    "phi3": ("longrope", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24}),
     "openai-gpt": ("AttentionInterface", {}),  # It has no cache at all.
 }
 
 
-def load(model, folder):
+def load(model, folder, options=OPTIONS):
     model.save_pretrained(folder)
-    forward, path, _ = load_forward(ModelSource(folder), OPTIONS)
+    forward, path, _ = load_forward(ModelSource(folder), options)
     return forward, path.partition("; not on the fused")[0]
 
 
@@ -117,6 +115,18 @@ def test_latents_and_states_run_fused_but_without_graphs(model_type, caplog):
     forward = paged_forward(model, OPTIONS, STAND_INS)
     assert forward.fused_layers and not forward.graphs and "This model" not in caplog.text
     assert_gives_own_logits(forward, model)
+
+
+def longrope_model(short, long):
+    rope = {"rope_type": "longrope", "short_factor": [short] * 4, "long_factor": [long] * 4}
+    return tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=96)
+
+
+@pytest.mark.parametrize(("context_tokens", "factor"), [(None, 3.0), (97, 3.0), (96, 1.5)])
+def test_longrope_takes_the_factors_of_the_served_context_at_every_position(context_tokens, factor, tmp_path):
+    forward, path = load(longrope_model(1.5, 3.0), tmp_path, replace(OPTIONS, context_tokens=context_tokens))
+    assert path == "the paged path (cpu, float32)"
+    assert_gives_own_logits(forward, longrope_model(factor, factor))
 
 
 def test_the_cache_holds_latents_and_not_their_heads():

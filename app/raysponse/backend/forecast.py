@@ -10,6 +10,7 @@ from raysponse.backend.load import choose_device, choose_dtype, why_not_fused
 from raysponse.backend.model.checks import check_format, check_tensors
 from raysponse.backend.model.forward import Unsupported, free_memory
 from raysponse.backend.model.hf_model import empty_model, read_config
+from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.paged.probe import probe
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.model_source import ModelSource
@@ -28,6 +29,7 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
     """Raises the StartupError that loading would, as far as that can be told without reading a tensor."""
     check_format(source)
     config = read_config(source)
+    pin_longrope(config, options)
     device = choose_device(options)
     model = empty_model(source, config)
     if source.has_weights:

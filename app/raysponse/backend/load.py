@@ -12,6 +12,7 @@ from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.model.checks import check_finite, check_fit, check_format, check_tensors
 from raysponse.backend.model.forward import Forward, Unsupported
 from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
+from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.paged.forward import paged_forward
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
@@ -45,6 +46,7 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     """Checks the checkpoint, then tries the fused CPU path, the paged path and the safe path, in that order."""
     check_format(source)
     config = read_config(source)
+    pin_longrope(config, options)
     device = choose_device(options)
     threads = options.threads or usable_cores()
     options = replace(options, threads=threads)

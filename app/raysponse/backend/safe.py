@@ -14,7 +14,6 @@ from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.trial import Trial
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.model_config import rope_settings
 from raysponse.engine.interface import Capacity, Span
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # It varies with the model and the release.
@@ -56,12 +55,6 @@ class SafeForward:
         _, three_token_cache = self._extend(_NOTHING_CACHED, range(3), 1)
         # Some recurrent layers start afresh when given several tokens, so these get a prompt whole, as in `generate`.
         self._takes_chunks = _holds_only_keys_and_values(two_token_cache)
-        # LongRoPE turns to other frequencies past this length, for the earlier positions too.
-        self._rope_switches = [
-            rope["original_max_position_embeddings"]
-            for rope in rope_settings(config.to_dict())
-            if rope["rope_type"] == "longrope"
-        ]
         self.description = "one sequence at a time" + ("" if cache_argument else ", recomputed for every token")
         self.capacity = self._plan_capacity(_tensor_bytes(two_token_cache), _tensor_bytes(three_token_cache), options)
 
@@ -91,8 +84,6 @@ class SafeForward:
         return logits
 
     def _can_extend(self, start: int, end: int, logit_count: int) -> bool:
-        if any(start <= length < end for length in self._rope_switches):
-            return False
         if end - start < logit_count:  # A cache can't be wound back.
             return False
         return self._takes_chunks or end - start == 1

@@ -61,6 +61,7 @@ def load_model(
     try:
         loaded, report = _auto_class(source, config).from_pretrained(
             source.folder,
+            config=copy.deepcopy(config),
             dtype=dtype,
             attn_implementation="eager" if caps_scores else None,  # The default, SDPA, can't cap.
             trust_remote_code=False,

@@ -76,7 +76,8 @@ def _check_config(config: transformers.PreTrainedConfig) -> None:
         if getattr(config, setting, None):
             raise Unsupported(f"its config sets {setting}")
     for rope in rope_settings(config.to_dict()):
-        if rope["rope_type"] not in _STATIC_ROPE_TYPES:
+        is_pinned = rope["rope_type"] == "longrope" and rope["short_factor"] == rope["long_factor"]
+        if rope["rope_type"] not in _STATIC_ROPE_TYPES and not is_pinned:
             raise Unsupported(f"its {rope['rope_type']} rotary embedding may change with the sequence's length")
 
 
