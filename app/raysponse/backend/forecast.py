@@ -7,11 +7,12 @@ from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.support import usable_instruction_sets
 from raysponse.backend.load import choose_device, choose_dtype, why_not_fused
-from raysponse.backend.model.checks import check_format, check_tensors
+from raysponse.backend.model.checks import check_format
 from raysponse.backend.model.forward import Unsupported, free_memory
 from raysponse.backend.model.hf_model import empty_model, read_config
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.paged.probe import probe
+from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.model_source import ModelSource
 
@@ -33,7 +34,7 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
     device = choose_device(options)
     model = empty_model(source, config)
     if source.has_weights:
-        check_tensors(source, model)
+        open_checkpoint(source, model)
     not_fused = why_not_fused(config, device, options)
     if not_fused:
         path = f"{_paged_or_safe(model)}, on {device.type}; not on the fused CPU path: {not_fused}"

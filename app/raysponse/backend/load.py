@@ -9,13 +9,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from raysponse.backend.cpu.forward import fused_forward
 from raysponse.backend.cpu.support import unsupported_reason
 from raysponse.backend.cuda.kernels import kernels_for
-from raysponse.backend.model.checks import check_finite, check_fit, check_format, check_tensors
+from raysponse.backend.model.checks import check_finite, check_fit, check_format
 from raysponse.backend.model.forward import Forward, Unsupported
 from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.paged.forward import paged_forward
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
+from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions, usable_cores
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
@@ -51,7 +52,7 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     threads = options.threads or usable_cores()
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
-    check_tensors(source, empty_model(source, config))
+    open_checkpoint(source, empty_model(source, config))
 
     not_fused = why_not_fused(config, device, options)
     if not_fused is None:
