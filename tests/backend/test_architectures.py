@@ -13,7 +13,8 @@ from backend.tiny_models import VOCABULARY, drive, own_logits, tiny_model
 from raysponse.backend.load import load_forward
 from raysponse.backend.model.forward import Unsupported
 from raysponse.backend.model.trial import Trial
-from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.forward import TORCH_KERNELS, PagedForward, paged_forward
+from raysponse.backend.paged.probe import probe
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.core.engine_options import EngineOptions
@@ -32,6 +33,8 @@ DELTA_NET = (
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 )
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 16}
+GRANITE_H = MAMBA | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 48}
 
 PAGED = {
     "llama": {},
@@ -63,6 +66,15 @@ HYBRID = {
     "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
     "qwen3_next": DELTA_NET | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "granitemoehybrid": GRANITE_H | {"num_local_experts": 4, "time_step_limit": (0.5, 1.5)},
+    "nemotron_h": EXPERTS
+    | {"hybrid_override_pattern": "M-*ME", "num_hidden_layers": 5, "head_dim": 8, "n_routed_experts": 4}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 6, "chunk_size": 16}
+    | {"moe_shared_expert_intermediate_size": 16},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "zamba2": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"], "num_hidden_layers": 3}
+    | {"num_key_value_heads": 4, "mamba_d_state": 6, "chunk_size": 16, "adapter_rank": 4, "use_mem_rope": True},
 }
 SAFE = {
     "llama4_text": (
@@ -97,13 +109,13 @@ def test_known_layers_are_paged(model_type, tmp_path):
     assert_gives_own_logits(forward, model)
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2", "deepseek_v3", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2", "deepseek_v3", "qwen3_5_text", "nemotron_h"])
 def test_long_chunks_keep_the_logits(model_type):
     model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type])
     assert_gives_own_logits(paged_forward(model, OPTIONS), model, prompt_lengths=(1, 2, 150, 150), chunk=70)
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "granitemoehybrid"])
 def test_bfloat16_passes_the_trial(model_type):
     model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type]).bfloat16()
     assert Trial(model).disagreement(paged_forward(model, OPTIONS), model.dtype) is None
@@ -132,6 +144,20 @@ def test_longrope_takes_the_factors_of_the_served_context_at_every_position(cont
 def test_the_cache_holds_latents_and_not_their_heads():
     capacity = paged_forward(tiny_model("deepseek_v3", **LATENT["deepseek_v3"]), SMALL_CACHE).capacity
     assert capacity.block_count == 2**15 // (16 * 2 * 2 * (10 + 4) * 4)
+
+
+def test_granite_s_hybrid_is_paged_without_experts_too():
+    model = tiny_model("granitemoehybrid", **GRANITE_H, num_local_experts=0)
+    assert_gives_own_logits(paged_forward(model, OPTIONS), model, prompt_lengths=(1, 2, 130, 130), chunk=65)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "bamba"])
+def test_a_hybrid_s_step_reads_no_value_back_from_the_device(model_type):
+    model = tiny_model(model_type, **HYBRID[model_type])
+    layout = probe(model)
+    forward = PagedForward(model.to("meta"), layout, TORCH_KERNELS, OPTIONS)  # It has no values to read.
+    spans = [Span(key, Job([5], 2), [5, 6], 1, 2, [key]) for key in range(3)]
+    assert forward.logits(spans).shape == (3, VOCABULARY)
 
 
 def test_states_are_paid_for_from_the_cache():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -13,13 +14,14 @@ from raysponse.backend.model.forward import Unsupported
 from raysponse.backend.paged.attention import Layer
 from raysponse.backend.paged.mla import is_latent, keep_latents, with_latents
 from raysponse.backend.paged.overrides import called_function, copy_with_attention, override_functions
-from raysponse.backend.paged.recurrent import CONVOLUTION, DELTA_RULE, StateSpec, StateSpecs
+from raysponse.backend.paged.recurrent import CONVOLUTION, DELTA_RULE, SCAN, StateSpec, StateSpecs
 from raysponse.core.model_config import rope_settings
 
 _ATTENTION_NAME = "raysponse_probe"
-# What each kind of recurrent layer must call. Mamba's are "linear_attention" too, but follow another rule.
-_RECURRENT_CALLS = {"conv": [CONVOLUTION], "linear_attention": [CONVOLUTION, DELTA_RULE]}
-_KNOWN_LAYER_TYPES = {"full_attention", "sliding_attention", *_RECURRENT_CALLS}
+# A convolution is all that a "conv" layer looks back with. The other kinds follow it with a delta rule or a scan.
+_RECURRENT_TYPES = {"conv", "linear_attention", "hybrid"}
+_ATTENDING_TYPES = {"full_attention", "sliding_attention", "hybrid"}
+_KNOWN_LAYER_TYPES = {*_RECURRENT_TYPES, *_ATTENDING_TYPES, "mlp", "moe"}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
 # Models hand their own keyword arguments down to attention, where these mean nothing.
 _HARMLESS_ARGUMENTS = {"position_ids", "use_cache", "return_dict", "output_attentions", "output_router_logits"}
@@ -43,7 +45,8 @@ def probe(model: transformers.PreTrainedModel) -> Layout:
     _check_config(config)
     if getattr(config, "kv_lora_rank", None) and not any(map(is_latent, model.modules())):
         raise Unsupported("its latent attention isn't laid out as DeepSeek's is")
-    recurrent = [kind for kind in getattr(config, "layer_types", None) or () if kind in _RECURRENT_CALLS]
+    layer_types = getattr(config, "layer_types", None) or ()
+    recurrent = [kind for kind in layer_types if kind in _RECURRENT_TYPES]
 
     copied = copy_with_attention(model, _ATTENTION_NAME)
     keep_latents(copied)
@@ -60,9 +63,11 @@ def probe(model: transformers.PreTrainedModel) -> Layout:
 
     layout = recorder.layout
     calls = Counter(function for by_function in layout.states.values() for function in by_function)
-    if calls != Counter(function for kind in recurrent for function in _RECURRENT_CALLS[kind]):
+    rule_count = len(recurrent) - recurrent.count("conv")
+    if calls[CONVOLUTION] != len(recurrent) or calls[DELTA_RULE] + calls[SCAN] != rule_count:  # As in Mamba-1.
         raise Unsupported(f"its {' and '.join(sorted(set(recurrent)))} layers recur in a way that we don't know")
-    if len(layout.layers) < max(1, getattr(config, "num_hidden_layers", 1) - len(recurrent)):
+    without_attention = sum(kind not in _ATTENDING_TYPES for kind in layer_types)
+    if len(layout.layers) < max(1, getattr(config, "num_hidden_layers", 1) - without_attention):
         raise Unsupported("not all its layers attend through transformers' AttentionInterface")
     return layout
 
@@ -157,7 +162,7 @@ def _install_recurrent_recorders(model: torch.nn.Module) -> None:
         if called_function(module, CONVOLUTION):
             convolution = partial(_record_convolution, module)
             delta_rule = partial(_record_delta_rule, module)
-            override_functions(module, {CONVOLUTION: convolution, DELTA_RULE: delta_rule})
+            override_functions(module, {CONVOLUTION: convolution, DELTA_RULE: delta_rule, SCAN: _record_scan})
 
 
 def _record_convolution(
@@ -171,7 +176,7 @@ def _record_convolution(
     recorder: _Recorder,
     **others: object,
 ) -> torch.Tensor:
-    _refuse_unknown("convolution", others, "state_idx")
+    _refuse_unknown("convolution", others, "state_idx", "position_embeddings")
     channels, _, width = convolution.weight.shape
     recorder.add_state(module, CONVOLUTION, StateSpec((width - 1, channels), inputs.dtype))
     return inputs
@@ -192,6 +197,23 @@ def _record_delta_rule(
     _, _, heads, value_size = value.shape
     recorder.add_state(module, DELTA_RULE, StateSpec((heads, key.shape[3], value_size), torch.float32))
     return value, None
+
+
+def _record_scan(
+    mixer: Any,
+    inputs: torch.Tensor,
+    keys: torch.Tensor,
+    queries: torch.Tensor,
+    time_steps: torch.Tensor,
+    cache: None,
+    *,
+    recorder: _Recorder,
+    **others: object,
+) -> torch.Tensor:
+    _refuse_unknown("scan", others, "position_embeddings")
+    shape = (mixer.n_groups, mixer.num_heads // mixer.n_groups, mixer.head_dim, mixer.ssm_state_size)
+    recorder.add_state(mixer, SCAN, StateSpec(shape, torch.float32))
+    return inputs
 
 
 def _refuse_unknown(part: str, arguments: dict[str, object], *known: str) -> None:

@@ -1,6 +1,6 @@
-"""Short convolutions and the gated delta rule on a flat batch, with a state for each sequence.
+"""Short convolutions, the gated delta rule and Mamba-2's scan on a flat batch, with a state for each sequence.
 
-They take the place of the two functions through which transformers' hybrid layers look back. The rest of such a layer
+They take the place of the functions through which transformers' hybrid layers look back. The rest of such a layer
 treats each token alone, so it runs on the flat batch as it is.
 """
 
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from raysponse.backend.paged.attention import upload
@@ -24,7 +25,9 @@ from raysponse.engine.interface import Span
 
 CONVOLUTION = "causal_conv1d_forward"
 DELTA_RULE = "torch_chunk_gated_delta_rule"
+SCAN = "mamba2_scan_forward"
 _NORM_EPSILON = 1e-6
+_SCAN_TOKENS = 64  # Scanned at a time. The work within them grows with the square of their number.
 
 
 class StateSpec(NamedTuple):
@@ -65,6 +68,8 @@ class StatePool:
                 functions[CONVOLUTION] = partial(_convolve, states[CONVOLUTION])
             if DELTA_RULE in states:
                 functions[DELTA_RULE] = partial(_delta_rule, states[DELTA_RULE], called_function(module, DELTA_RULE))
+            if SCAN in states:
+                functions[SCAN] = partial(_scan, states[SCAN])
             override_functions(module, functions)
 
     def begin_step(self, spans: Sequence[Span]) -> list[StateGroup]:
@@ -172,3 +177,60 @@ def _decode_delta_rule(
     state.addcmul_(key[..., None], correction[:, :, None])
     overlap = (query * key).sum(-1, keepdim=True)
     return (answer + overlap * correction) / math.sqrt(key.shape[-1])
+
+
+def _scan(
+    state: Tensor,
+    mixer: Any,
+    inputs: Tensor,
+    keys: Tensor,
+    queries: Tensor,
+    time_steps: Tensor,
+    cache: None,
+    *,
+    paged_step: Step,
+    **probed: object,
+) -> Tensor:
+    """Mamba-2's scan, whose state is [sequence, group, head, value, key]. The other tensors are [1, token, ...].
+
+    `keys` and `queries` are the paper's B and C, which the heads of a group share.
+    """
+    _, groups, heads, _, _ = state.shape
+    time_steps = functional.softplus(time_steps[0].float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
+    log_decay = (time_steps * -mixer.A_log.float().exp()).unflatten(1, (groups, heads))
+    inputs = inputs[0].float().unflatten(1, (groups, heads, -1))
+    values = inputs * time_steps.view(-1, groups, heads, 1)
+    keys = keys[0].float().unflatten(1, (groups, -1))
+    queries = queries[0].float().unflatten(1, (groups, -1))
+    output: Tensor = inputs * mixer.D.view(groups, heads, 1)
+    for rows, slots in paged_step.state_groups:
+        held = state.index_select(0, slots)
+        for chunk in rows.split(_SCAN_TOKENS, 1):
+            advance = _decode_scan if chunk.shape[1] == 1 else _scan_chunk
+            output[chunk] += advance(held, queries[chunk], keys[chunk], values[chunk], log_decay[chunk])
+        state.index_copy_(0, slots, held)
+    return output.flatten(1)[None]
+
+
+def _decode_scan(state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor) -> Tensor:
+    """`_scan_chunk` for one token of each sequence, in fewer operations."""
+    state.mul_(log_decay[:, 0, :, :, None, None].exp())
+    state.addcmul_(values[:, 0, ..., None], keys[:, 0, :, None, None])
+    return (state.flatten(2, 3) @ queries[:, 0, ..., None]).view(values.shape)
+
+
+def _scan_chunk(state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor) -> Tensor:
+    """Several tokens, as attention among themselves and to the state, which is then changed in place.
+
+    The letters are sequence, group, head, value and key, with t for the token that reads and u for the one it reads.
+    """
+    decayed = log_decay.cumsum(1).permute(0, 2, 3, 1)  # [s, g, h, t], since the chunk began.
+    between = (decayed[..., :, None] - decayed[..., None, :]).clamp(max=0).exp().tril()
+    scores = torch.einsum("stgk,sugk->sgtu", queries, keys)[:, :, None] * between
+    output = torch.einsum("sghtu,sughv->stghv", scores, values)
+    remaining = decayed.exp()
+    output += torch.einsum("stgk,sghvk->stghv", queries, state) * remaining.permute(0, 3, 1, 2)[..., None]
+    lasting_values = values * between[..., -1, :].permute(0, 3, 1, 2)[..., None]
+    state.mul_(remaining[..., -1, None, None])
+    state += torch.einsum("sughv,sugk->sghvk", lasting_values, keys)
+    return output
