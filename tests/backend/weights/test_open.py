@@ -22,7 +22,6 @@ WITH_EXPERTS = {
     "qwen3_5_moe_text": QWEN3_5 | EXPERTS,
     "granitemoe": LOCAL_EXPERTS,
     "gemma4_text": GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2},
-    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16},
     "gpt_oss": LOCAL_EXPERTS | {"head_dim": 8},
     "nemotron_h": NEMOTRON | {"moe_shared_expert_intermediate_size": 16, "head_dim": 8},
 }
