@@ -52,11 +52,12 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     threads = options.threads or usable_cores()
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
-    open_checkpoint(source, empty_model(source, config))
+    model = empty_model(source, config)
+    open_checkpoint(source, model)
 
     not_fused = why_not_fused(config, device, options)
     if not_fused is None:
-        check_fit(source, config, device, torch.int8 if options.quantize else torch.bfloat16)
+        check_fit(model.num_parameters() * (1 if options.quantize else 2), device)
         try:
             fused = fused_forward(source, config, options)
         except Unsupported as error:
@@ -106,7 +107,6 @@ def _load_torch_forward(
     source: ModelSource, config: PreTrainedConfig, device: torch.device, options: EngineOptions
 ) -> tuple[Forward, str]:
     dtype = choose_dtype(config, device, options)
-    check_fit(source, config, device, dtype)
     model = load_model(source, config, device, dtype)
     for name, weight in model.named_parameters():
         check_finite(name, weight.detach())

@@ -7,7 +7,6 @@ without its scales and write garbage.
 from __future__ import annotations
 
 import torch
-import transformers
 
 from raysponse.backend.model.forward import GIB, free_memory
 from raysponse.core.errors import StartupError
@@ -48,12 +47,8 @@ def _quantization_evidence(source: ModelSource) -> str | None:
     return None
 
 
-def check_fit(
-    source: ModelSource, config: transformers.PreTrainedConfig, device: torch.device, dtype: torch.dtype
-) -> None:
-    """Refuses weights that won't fit, since the system kills a process that runs out of memory and explains nothing."""
-    stored_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else dtype
-    needed = source.weight_bytes * dtype.itemsize // stored_dtype.itemsize
+def check_fit(needed: int, device: torch.device) -> None:
+    """Refuses more bytes of weights than fit, since the system would kill the process and explain nothing."""
     free = free_memory(device)
     if needed > free:
         raise StartupError(

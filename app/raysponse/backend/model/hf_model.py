@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from transformers.initialization import meta_device_safe_creation_ops
 
+from raysponse.backend.model.checks import check_fit
+from raysponse.backend.weights.fill import fill_model
+from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.errors import StartupError
 from raysponse.core.model_config import context_length
 from raysponse.core.model_source import ModelSource
@@ -29,6 +32,7 @@ def read_config(source: ModelSource) -> transformers.PreTrainedConfig:
     heads = config.architectures or []
     if config.is_encoder_decoder or not all(head.endswith(_GENERATING_HEADS) for head in heads):
         raise _not_causal(config)
+    _drop_quantization(config)
     return config
 
 
@@ -44,12 +48,21 @@ def is_multimodal(source: ModelSource, config: transformers.PreTrainedConfig) ->
     return has_towers and (has_processor or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
 
 
-def empty_model(source: ModelSource, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
+def empty_model(
+    source: ModelSource, config: transformers.PreTrainedConfig, dtype: torch.dtype = torch.bfloat16
+) -> transformers.PreTrainedModel:
     """The model on the meta device: its modules and shapes, with no memory behind them."""
     auto_class = _auto_class(source, config)
     own_config = copy.deepcopy(config)  # Building a model writes to its config.
-    with torch.device("meta"):
-        model = auto_class.from_config(own_config, dtype=torch.bfloat16, trust_remote_code=False)
+    caps_scores = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    attention = "eager" if caps_scores else None  # The default, SDPA, can't cap.
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            model = auto_class.from_config(
+                own_config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
+            )
+    except ImportError as error:
+        raise StartupError(f"The model in {source.folder} can't be built ({_first_sentence(error)}).") from error
     evaluating: transformers.PreTrainedModel = model.eval()
     return evaluating
 
@@ -57,24 +70,25 @@ def empty_model(source: ModelSource, config: transformers.PreTrainedConfig) -> t
 def load_model(
     source: ModelSource, config: transformers.PreTrainedConfig, device: torch.device, dtype: torch.dtype
 ) -> transformers.PreTrainedModel:
-    caps_scores = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    """The model with all its weights as floats, whatever format they are stored in."""
+    model = empty_model(source, config, dtype)
+    checkpoint = open_checkpoint(source, model)
+    check_fit(model.num_parameters() * dtype.itemsize, device)
     try:
-        loaded, report = _auto_class(source, config).from_pretrained(
-            source.folder,
-            config=copy.deepcopy(config),
-            dtype=dtype,
-            attn_implementation="eager" if caps_scores else None,  # The default, SDPA, can't cap.
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        model: transformers.PreTrainedModel = loaded.to(device)
+        fill_model(model, checkpoint, device)
     except torch.OutOfMemoryError as error:
         raise StartupError("The model's weights don't fit in the GPU's free memory.") from error
-    except (OSError, ImportError, RuntimeError, SafetensorError) as error:
+    except RuntimeError as error:
         raise StartupError(f"The weights in {source.folder} don't load ({_first_sentence(error)}).") from error
-    if report["missing_keys"]:  # transformers fills them with random numbers.
-        raise StartupError(f"The weights in {source.folder} lack {min(report['missing_keys'])}.")
     return model
+
+
+def _drop_quantization(config: transformers.PreTrainedConfig) -> None:
+    """The model gets floats, so transformers must not prepare it for a quantized format."""
+    vars(config).pop("quantization_config", None)
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _drop_quantization(part)
 
 
 def _auto_class(source: ModelSource, config: transformers.PreTrainedConfig) -> Any:
