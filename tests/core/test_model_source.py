@@ -68,13 +68,16 @@ def test_end_tokens_are_those_stated_anywhere_or_else_the_default(tmp_path, conf
     assert source(tmp_path, config, generation_config=generation).end_tokens == expected
 
 
-def test_the_description_s_fingerprint_follows_templates_and_not_weights_or_place(tmp_path):
+def test_the_description_s_fingerprint_follows_the_tokenizer_and_not_templates_or_place(tmp_path):
     one = source(tmp_path / "one", GEMMA_3)
     other = source(tmp_path / "other", GEMMA_3)
     (other.folder / "model.safetensors").write_bytes(b"weights")
     assert (one.description_fingerprint, one.commit) == (other.description_fingerprint, None)
     (other.folder / "additional_chat_templates").mkdir()
     (other.folder / "additional_chat_templates/tool_use.jinja").write_text("")
+    (other.folder / "generation_config.json").write_text('{"temperature": 0.1}')
+    assert one.description_fingerprint == other.description_fingerprint
+    (other.folder / "tokenizer.json").write_text('{"version": "other"}')
     assert one.description_fingerprint != other.description_fingerprint
 
 

@@ -186,11 +186,11 @@ class ModelSource:
 
     @property
     def description_fingerprint(self) -> str:
-        """A hash of the files that decide tokens and prompts, the same whether or not the weights are here."""
+        """A hash of the files that a job and a replica must agree on. Templates and defaults are not among them."""
         digest = hashlib.sha256()
-        for file in self._prompt_files:
-            digest.update(file.relative_to(self.folder).as_posix().encode())
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
+        for name in ("config.json", "tokenizer.json"):
+            file = self.folder / name
+            digest.update(hashlib.sha256(file.read_bytes() if file.exists() else b"").digest())
         return digest.hexdigest()[:16]
 
     def read_json(self, name: str) -> Config:
