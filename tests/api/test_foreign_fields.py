@@ -117,3 +117,14 @@ def test_values_that_mean_no_limit(api):
 
 def test_the_safety_identifier_is_repeated(api):
     assert api.create(safety_identifier="ann")["safety_identifier"] == "ann"
+
+
+@pytest.mark.parametrize(
+    ("prefill", "written"),
+    [("a <", "b>"), ("a <", ""), ("a <", "<b"), ("Hello ", "world"), ("x\n", "\ny"), ("\n  ", "  x"), ("<t", "d>")],
+)
+def test_a_continuation_repeats_nothing_of_the_prefill(api, prefill, written):
+    api.say(written)
+    messages = [ASK, {"role": "assistant", "content": prefill}]
+    reply = chat(api, messages=messages, continue_final_message=True, tools=[TIDE])
+    assert (reply.json()["choices"][0]["message"]["content"] or "") == written

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from raysponse.core.deltas import Append, Delta, Open
 from raysponse.core.errors import unavailable
 from raysponse.core.job import Accepted, Chunk, Finish, Job, Piece
+from raysponse.formats.parser.continuation import Continuation
 from raysponse.service.models.parser_client import ParserClient
 from raysponse.service.output.events import Interruption, TokenLogprob, Usage
 from raysponse.service.output.logprob_alignment import LogprobAligner
@@ -106,8 +107,9 @@ class Generation:
         if self._has_output or not prefill:
             return []
         if not self._plan.turn.repeats_prefill:
-            deltas = self._state.feed([Piece(prefill.rstrip())], None)  # The parser would hold whitespace back.
-            return [delta for delta in deltas if not isinstance(delta, Append)]
+            continuation = Continuation(self._state)
+            self._state = continuation
+            return continuation.begin(prefill)
         if self.aligner:
             self.aligner.add([Piece(prefill)])
         return self._state.feed([Piece(prefill)], None)
