@@ -7,7 +7,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, refuse_lfs_pointer
+from raysponse.core.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from raysponse.core.source.lfs import refuse_lfs_pointer
 
 FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 

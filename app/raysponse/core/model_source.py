@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from raysponse.core.errors import StartupError
+from raysponse.core.gguf.model import GgufModel
+from raysponse.core.gguf.names import is_gguf, model_names
 from raysponse.core.job import Kind
 from raysponse.core.model_config import (
     CONTEXT_KEYS,
@@ -21,6 +22,10 @@ from raysponse.core.model_config import (
     stated_context_length,
     text_config_with_defaults,
 )
+from raysponse.core.source import gguf_files, hub
+from raysponse.core.source.cache import cached_folder
+from raysponse.core.source.lfs import refuse_lfs_pointer
+from raysponse.core.source.name import ModelName
 
 # The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
@@ -43,7 +48,6 @@ SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-LFS_POINTER_START = b"version https://git-lfs"
 FINGERPRINT_SAMPLES = 64
 TOWERS: dict[Kind, str] = {"image": "vision_config", "audio": "audio_config", "video": "vision_config"}
 
@@ -64,16 +68,12 @@ class ModelSource:
     folder: Path
     commit: str | None = None  # The hub snapshot's commit hash. A local folder has none.
     adapter: Path | None = None  # The folder of a PEFT adapter, whose weights go on top of these.
+    gguf: GgufModel | None = field(default=None, compare=False, repr=False)  # Then `folder` only describes it.
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":
-        """Opens a folder or downloads from the hub, and checks that the files are there."""
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            source = cls(folder)
-        else:
-            snapshot = _download(model, revision, weights)
-            source = cls(snapshot, commit=snapshot.name)
+        """Opens a folder or a GGUF file, or downloads from the hub, and checks that the files are there."""
+        source = _locate(model, revision, weights)
         source._check_description(model)
         if weights:
             if not source.weight_files:
@@ -139,6 +139,8 @@ class ModelSource:
     @property
     def weight_files(self) -> list[Path]:
         """The files that hold the model's tensors, including any shard that the index names and the folder lacks."""
+        if self.gguf:
+            return list(self.gguf.files)
         if (self.folder / SINGLE_WEIGHT_FILE).exists():
             return [self.folder / SINGLE_WEIGHT_FILE]
         shards = self.read_json(SHARD_INDEX).get("weight_map")
@@ -156,13 +158,15 @@ class ModelSource:
 
     @property
     def weight_bytes(self) -> int:
+        if self.gguf:
+            return self.gguf.weight_bytes
         return sum(file.stat().st_size for file in self.weight_files if file.exists())
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """Every tensor by name, from the files' headers alone."""
+        """Every tensor in safetensors files by name, from their headers alone."""
         tensors = {}
-        for file in self.weight_files:
+        for file in () if self.gguf else self.weight_files:
             with _open(file, "numpy") as opened:
                 for name in opened.keys():  # noqa: SIM118 - It is no mapping.
                     header = opened.get_slice(name)
@@ -177,7 +181,7 @@ class ModelSource:
     def fingerprint(self) -> str:
         """A hash of samples of the weights, which tells revisions apart on any machine."""
         digest = hashlib.sha256()
-        for file in sorted(self.folder.glob(WEIGHT_FILES)):
+        for file in self.gguf.files if self.gguf else sorted(self.folder.glob(WEIGHT_FILES)):
             with file.open("rb") as weights:
                 for step in range(FINGERPRINT_SAMPLES):
                     weights.seek(file.stat().st_size * step // FINGERPRINT_SAMPLES)
@@ -191,6 +195,8 @@ class ModelSource:
         for name in ("config.json", "tokenizer.json"):
             file = self.folder / name
             digest.update(hashlib.sha256(file.read_bytes() if file.exists() else b"").digest())
+        if self.gguf:  # Its quantizations may share a description.
+            digest.update(self.gguf.file_type.encode())
         return digest.hexdigest()[:16]
 
     def read_json(self, name: str) -> Config:
@@ -257,20 +263,27 @@ def _open(file: Path, framework: str) -> safe_open:
         raise StartupError(f"{file} is truncated or damaged, so download it again ({error}).") from None
 
 
-def refuse_lfs_pointer(file: Path) -> None:
-    """Refuses the few lines of text that a clone without Git LFS leaves in a large file's place."""
-    with file.open("rb") as opened:
-        if opened.read(len(LFS_POINTER_START)) == LFS_POINTER_START:
-            raise StartupError(f"{file} is a Git LFS pointer and not the file itself: run `git lfs pull` there.")
+def _locate(model: str, revision: str | None, weights: bool) -> ModelSource:
+    """Safetensors are preferred where there are GGUF files too, unless a quantization is named."""
+    place, quant = ModelName.parse(model)
+    path = Path(place).expanduser()
+    if path.is_file():
+        return _from_gguf(gguf_files.from_file(path))
+    if path.is_dir():
+        if quant or (not ModelSource(path).weight_files and model_names(gguf_files.names_in(path))):
+            return _from_gguf(gguf_files.from_folder(path, quant))
+        return ModelSource(path)
+    if is_gguf(place) and place.count("/") != 1:  # A repository's name may end so too.
+        raise StartupError(f"There is no file {place}.")
 
-
-def _download(model: str, revision: str | None, weights: bool) -> Path:
+    repository = hub.Repository.look_up(place, revision)
+    has_safetensors = any(fnmatch(name, WEIGHT_FILES) for name in repository.files)
+    if quant or (not has_safetensors and model_names(repository.files)):
+        return _from_gguf(gguf_files.from_hub(repository, revision, quant, weights))
     patterns = [*DESCRIPTION_FILES, WEIGHT_FILES] if weights else DESCRIPTION_FILES
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_COPIES))
-    except GatedRepoError:
-        raise StartupError(f"{model} is gated: accept its terms on Hugging Face and set HF_TOKEN.") from None
-    except LocalEntryNotFoundError:
-        raise StartupError(f"{model} is neither a folder nor fully downloaded, and the Hub didn't supply it.") from None
-    except (HfHubHTTPError, ValueError):
-        raise StartupError(f"{model} is neither a folder nor a model that Hugging Face offers you.") from None
+    snapshot = hub.download(place, revision, patterns, OTHER_COPIES)
+    return ModelSource(snapshot, commit=snapshot.name)
+
+
+def _from_gguf(found: gguf_files.FoundGguf) -> ModelSource:
+    return ModelSource(cached_folder(found.description), found.commit, gguf=found.weights)

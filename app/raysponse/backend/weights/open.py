@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.files import FileTensor, file_tensors
+from raysponse.backend.weights.gguf.checkpoint import GgufCheckpoint
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from raysponse.backend.weights.weight import Weight
 from raysponse.core.errors import StartupError
@@ -17,6 +18,8 @@ _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16"}
 
 def open_checkpoint(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     """Refuses weights that aren't exactly those of `model`, which may be on the meta device. It reads only headers."""
+    if source.gguf:
+        return GgufCheckpoint(source.gguf, model)
     return _open_safetensors(source, model)
 
 
