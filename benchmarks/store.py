@@ -19,8 +19,9 @@ from raysponse.core.ids import new_id
 from raysponse.core.request.items import Message, Text
 from raysponse.core.request.settings import Settings
 from raysponse.core.request.turn import LoadedTurn, Turn
+from raysponse.core.tasks import FairPool
 from raysponse.core.wire import JsonDict
-from raysponse.service.state.persistence import TurnWriter, load_history
+from raysponse.service.state.persistence import ItemStore, TurnWriter
 from raysponse.store import schema
 from raysponse.store.database import Database, parse_url
 from raysponse.store.migrate import migrate
@@ -64,6 +65,7 @@ async def timed(work: Callable[[], Awaitable[None]], times: int) -> str:
 
 async def measure(database: Database) -> str:
     turn = TURN
+    items = ItemStore(database, FairPool("load", 1, 1))
 
     async def save() -> None:
         nonlocal turn
@@ -72,7 +74,7 @@ async def measure(database: Database) -> str:
         turn = replace(turn, previous_response_id=reply["id"])
 
     async def load() -> None:
-        history, _ = await load_history(database, turn)
+        history, _ = await items.history(turn)
         assert len(history) == 2 * TURNS
 
     return await timed(save, TURNS) + await timed(load, LOADS)

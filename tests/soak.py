@@ -4,17 +4,21 @@ import json
 import os
 import random
 import signal
+import socket
 import statistics
 import sys
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count, islice
 
 import httpx
 import psutil
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
 
 from store.databases import postgres_cluster
 from support.nodes import lives, ray_nodes
@@ -31,7 +35,8 @@ OUTAGE_S = 5
 RETRY_S = 120
 TIMED_CLIENTS = 4
 TIMED_REQUESTS = 400
-ABUSERS = 6
+STALLED_UPLOADS = 200
+ABUSIVE = {"authorization": "Bearer abusive"}
 MAX_SLOWDOWN = 2
 MAX_INGRESS_MB = 400
 
@@ -158,6 +163,9 @@ def abusive_bodies(http):
     chained = "\n".join(f'r{number} ::= "a" r{number + 1}' for number in range(4000))
     references = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(2000)}
     schema = {"$ref": "#/$defs/d0", "$defs": references | {"d2000": {"type": "string"}}}
+    letters = http.post("/conversations", json={}).json()["id"]
+    for _ in range(3):
+        http.post(f"/conversations/{letters}/items", json={"items": [{"role": "user", "content": "a"}] * 20_000})
     return [
         lambda n: {"grammar": f'root ::= r0\n{chained}\nr4000 ::= "{n}"'},
         lambda n: {"grammar": f'root ::= y "{n}"\ny ::= y y y | y y | .', "input": "SAY " + "y" * 900},
@@ -165,21 +173,55 @@ def abusive_bodies(http):
         lambda n: {"input": [{"type": "item_reference", "id": item}] * 600},
         lambda n: {"conversation": conversation},
         lambda n: {"tools": [TIDE | {"description": megabyte * 3}]},
+        lambda n: {"conversation": letters},
+        lambda n: {"conversation": conversation, "truncation": "auto", "background": True},
     ]
 
 
-def abuse(nodes, done):
-    with httpx.Client(base_url=nodes.http.base_url, headers={"authorization": "Bearer abusive"}, timeout=120) as http:
-        bodies = abusive_bodies(http)
+def start_and_delete_runs(http, number):
+    for _ in range(10):
+        made = http.post("/responses", json={"input": f"SAY {number}", "background": True}).json()
+        for id in (made.get("id"), "none"):
+            http.delete(f"/responses/{id}")
 
-        def repeat(body):
+
+def stall_uploads(url, held):
+    head = f"POST /v1/responses HTTP/1.1\r\nhost: {url.host}\r\nauthorization: {ABUSIVE['authorization']}\r\n"
+    for _ in range(STALLED_UPLOADS):
+        upload = held.enter_context(socket.create_connection((url.host, url.port)))
+        upload.sendall(f"{head}content-type: application/json\r\ncontent-length: 1000\r\n\r\n{{".encode())
+
+
+def send_without_reading(url, done):
+    frame = json.dumps({"type": "response.create", "input": "SAY a", "metadata": {"note": "x" * 50_000}})
+    address = str(url.copy_with(scheme="ws").join("responses"))
+    with (
+        suppress(WebSocketException, OSError),  # The server may close it.
+        connect(address, additional_headers=ABUSIVE, max_queue=1, ping_interval=None, close_timeout=1) as deaf,
+    ):
+        while not done.wait(0.2):
+            deaf.send(frame)
+
+
+def abuse(nodes, done):
+    url = nodes.http.base_url
+    with httpx.Client(base_url=url, headers=ABUSIVE, timeout=120) as http, ExitStack() as held:
+
+        def post(body, number):
+            http.post("/responses", content=json.dumps({"input": "SAY a", **body(number)}))
+
+        def repeat(act):
             for number in count():
                 if done.wait(1):
                     return
-                http.post("/responses", content=json.dumps({"input": "SAY a", **body(number)}))
+                act(number)
 
-        with ThreadPoolExecutor(ABUSERS) as pool:
-            list(pool.map(repeat, bodies))
+        acts = [*(partial(post, body) for body in abusive_bodies(http)), partial(start_and_delete_runs, http)]
+        stall_uploads(url, held)
+        with ThreadPoolExecutor(len(acts) + 1) as pool:
+            deaf = pool.submit(send_without_reading, url, done)
+            list(pool.map(repeat, acts))
+            deaf.result()
 
 
 def first_token_p99_ms(nodes):
@@ -202,7 +244,7 @@ def beside_an_abuser(nodes):
     with ThreadPoolExecutor(1) as pool:
         abuser = pool.submit(abuse, nodes, done)
         try:
-            time.sleep(3)
+            time.sleep(10)  # It stores its histories first.
             beside = first_token_p99_ms(nodes)
         finally:
             done.set()

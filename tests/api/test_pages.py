@@ -48,7 +48,8 @@ def ask(page, text):
 
 
 def test_a_chat_with_reasoning_and_a_tool(api, page):
-    api.say('<think>I need the tool.</think><tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>')
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    api.say(f"<think>I need the tool.</think>{call}")
     page.get_by_text("Example tool").click()
     ask(page, "Is it cold in Oslo?")
     expect(page.locator(".reasoning div")).to_have_text("I need the tool.")

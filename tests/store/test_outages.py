@@ -8,7 +8,8 @@ import pytest
 from sqlalchemy import event
 
 from raysponse.core.errors import ApiError
-from raysponse.store import conversations
+from raysponse.store import conversations, runs
+from raysponse.store.database import RECORD_COMMIT
 from raysponse.store.migrate import migrate
 from store.databases import postgres_cluster, row_counts, using
 
@@ -78,6 +79,38 @@ def test_a_commit_that_gets_no_answer_is_made_once(postgres, monkeypatch, is_com
         rows = await database.read(lambda db: db.exec_driver_sql("SELECT id FROM conversations"))
         assert rows.scalars().all() == [made["id"]]
         await database.write(conversations.remove, "", made["id"])
+
+    using(f"{postgres}/postgres", work)
+
+
+def test_a_commit_that_is_never_confirmed_is_not_to_be_retried(postgres, monkeypatch):
+    def break_connection(connection):
+        connection.terminate()
+        raise ConnectionResetError
+
+    async def work(database):
+        await migrate(database)
+        database.outage_s = 0
+        monkeypatch.setattr(database.engine.dialect, "do_commit", break_connection)
+        with pytest.raises(ApiError, match="not confirmed") as failure:
+            await create(database)
+        assert (failure.value.status, failure.value.should_retry) == (503, False)
+
+    using(f"{postgres}/postgres", work)
+
+
+def test_a_frozen_owner_holds_up_no_takeover_and_loses_its_locks(postgres):
+    async def work(database):
+        await migrate(database)
+        await database.write(runs.begin, "", "run", runs.StoredRequest("", "app", "model", "key"), -1, None)
+        lapsed_at = (await database.read(runs.lapsed, "app", ["model"], ["key"]))["run"]
+        async with database.engine.connect() as frozen:
+            await frozen.execute(RECORD_COMMIT, {"id": "frozen", "created_at": 0})
+            names = "idle_in_transaction_session_timeout", "lock_timeout"
+            assert [(await frozen.exec_driver_sql(f"SHOW {name}")).scalar() for name in names] == ["10s", "5s"]
+            await runs.renew(frozen, [runs.Owner("run", 1)], 6)
+            assert await asyncio.wait_for(database.write(runs.take_over, "run", lapsed_at, 6), 3) is None
+        assert (await database.write(runs.take_over, "run", lapsed_at, 6)).owner == ("run", 2)
 
     using(f"{postgres}/postgres", work)
 

@@ -1,5 +1,6 @@
 """What lies on the disk beside a running server."""
 
+import asyncio
 import shutil
 import sqlite3
 import stat
@@ -59,6 +60,19 @@ def test_text_that_a_reader_held_in_the_wal_goes_with_the_next_tidying(server, f
     using(f"sqlite:///{folder}/store.db", Database.tidy)
     assert on_disk(folder, "Held-back") == []
     assert (folder / "store.db-wal").stat().st_size == 0
+
+
+def test_deletes_share_a_checkpoint_and_one_that_finds_nothing_needs_none(server, monkeypatch):
+    async def delete(ids):
+        await asyncio.gather(*map(server.service.store("").delete_response, ids))
+
+    ids = [server.create()["id"] for _ in range(5)]
+    checkpoints = []
+    empty_wal = server.service.database._empty_wal
+    monkeypatch.setattr(server.service.database, "_empty_wal", lambda: checkpoints.append(1) or empty_wal())
+    assert (server.http.delete("/responses/none").status_code, checkpoints) == (404, [])
+    server.call(delete(ids))
+    assert checkpoints == [1]
 
 
 def test_new_files_are_private(server, folder):

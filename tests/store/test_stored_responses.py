@@ -1,3 +1,4 @@
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,7 @@ from openai.types.responses import ResponseItem
 from pydantic import TypeAdapter
 
 from raysponse.service.state.retention import DAY_S, sweep
+from raysponse.store import items
 from store.databases import row_counts, sql, using
 from support.scripted import scripted_server, wait_until
 from support.wire import TIDE, final_of, refusal
@@ -35,7 +37,7 @@ def test_a_response_is_everywhere_when_its_stream_ends_and_nowhere_once_deleted(
 
 
 def test_continuing_equals_replaying(one, other):
-    one.say('<think>Hm.</think>Wait.<tool_call>{"name": "tide", "arguments": {"port": "Oban"}}</tool_call>')
+    one.say('<think>Hm.</think>Wait.<tool_call>\n{"name": "tide", "arguments": {"port": "Oban"}}\n</tool_call>')
     first = one.create(tools=[TIDE], instructions="Only once.")
     result = {"type": "function_call_output", "call_id": first["output"][-1]["call_id"], "output": "Noon"}
     replay = [{"role": "user", "content": "Hi"}, *first["output"], result]
@@ -94,6 +96,22 @@ def test_item_reference(one, other):
     assert refusal(other.post(input=[reference])) == (404, "input")
 
 
+def test_one_copy_of_a_referenced_item_is_loaded_and_it_is_the_original(one, url):
+    (original,) = one.create()["output"]
+    for _ in range(3):
+        one.create(input=[original | {"content": "Altered."}, {"role": "user", "content": "Hi"}])
+    (found,) = using(url, lambda database: database.read(items.find, "", [original["id"]]))
+    assert json.loads(found) == original
+
+
+def test_a_page_ends_at_its_bytes_and_is_never_empty(one, monkeypatch):
+    monkeypatch.setattr(items, "MAX_PAGE_BYTES", 2500)
+    notes = ["a" * 1000, "b" * 1000, "c" * 3000, "d"]
+    id = one.create(input=[{"role": "user", "content": note} for note in notes], truncation="auto")["id"]
+    pages = one.sdk.responses.input_items.list(id, order="asc").iter_pages()
+    assert [[item.content[0].text for item in page.data] for page in pages] == [notes[:2], notes[2:3], notes[3:]]
+
+
 def test_more_references_than_one_query_takes(one):
     assert refusal(one.post(input=[{"id": str(number)} for number in range(19_000)])) == (404, "input")
 
@@ -117,7 +135,7 @@ def test_a_failing_store_tells_the_client_and_keeps_no_half(one, url, caplog):
         assert one.create(store=False)["status"] == "completed"
     finally:
         sql(url, "ALTER TABLE away RENAME TO items")
-    assert plain.status_code == 500 and "store failed" in plain.json()["error"]["message"]
+    assert plain.status_code == 503 and "store failed" in plain.json()["error"]["message"]
     assert final_of(events)["status"] == "failed" and "response.completed" not in [event["type"] for event in events]
     assert row_counts(url) == {} and "A secret." not in caplog.text
     assert one.create()["status"] == "completed"

@@ -1,7 +1,6 @@
 """The service: what a protocol's routes can ask for."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,25 +25,20 @@ from raysponse.service.runs.runs import RunHandle, Runs
 from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal
+from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tenant_store import TenantStore
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store.database import Database
 from raysponse.store.runs import Idempotency
 
-__all__ = ["Idempotency", "Service", "stream_deadline"]
+__all__ = ["Idempotency", "Service"]
 
 T = TypeVar("T")
 
-STREAM_START_S = 2.0
 HEALTH_S = 5.0
 HEALTH_TENANT = "health check"  # No key's tenant has a space in its name.
 LAST_EVENTS_S = 1.0
 DRAIN_CHECK_S = 0.05
-
-
-def stream_deadline() -> float:
-    """When a stream that is asked for now starts, even if its model is still waking: clients don't wait for headers."""
-    return time.monotonic() + STREAM_START_S
 
 
 class Service:
@@ -62,12 +56,13 @@ class Service:
         monitor = monitor or Monitor()
         self.models = {model.name: model for model in models}
         self.database = database
-        self.loader = Loader(database, Attachments(media_limits or MediaLimits()), mcp or McpClient())
         self._planner = Planner(cipher)
+        item_store = ItemStore(database, self._planner.pool)
+        self.loader = Loader(item_store, self._planner, Attachments(media_limits or MediaLimits()), mcp or McpClient())
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
         pipeline = Pipeline(self._planner, parser, cipher, monitor)
         self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline)
-        self.runs = Runs(self.replies, self.model)
+        self.runs = Runs(self.replies, self.model, self.models.keys())
         self._is_draining = False
 
     def start(self) -> None:
@@ -84,17 +79,17 @@ class Service:
         return self.models[name]
 
     def store(self, tenant: str) -> TenantStore:
-        return TenantStore(self.database, self.runs, self.loader.attachments, tenant)
+        return TenantStore(self.database, self.runs, self.loader.attachments, self.loader.item_store, tenant)
 
-    def open(self, turn: Turn, start_by: float = math.inf, history: list[Item] | None = None) -> Reply:
+    def open(self, turn: Turn, *, streams: bool = False, history: list[Item] | None = None) -> Reply:
         """A reply that lives as long as its request. `history` is for a caller that remembers the previous response."""
         self._check_admitting()
-        return Reply(self.replies, turn, self.model(turn.model), start_by=start_by, history=history)
+        return Reply(self.replies, turn, self.model(turn.model), starts_early=streams, history=history)
 
     async def run(self, turn: Turn, claim: Idempotency | None) -> RunHandle:
         """Starts a reply that outlives its request."""
         self._check_admitting()
-        return await self.runs.start(turn, claim, stream_deadline())
+        return await self.runs.start(turn, claim)
 
     async def explain(self, turn: Turn) -> Plan:
         model = await self._current(turn)
@@ -145,8 +140,8 @@ class Service:
         for reply in self.replies.open_replies:
             if not reply.is_run:
                 reply.abort(stopping())
+        self.runs.feeds.fail_all(stopping())  # First, since handing runs back waits for the store.
         await runs_drained
-        self.runs.feeds.fail_all(stopping())
         await self._wait_until_idle(LAST_EVENTS_S)
 
     async def _wait_until_idle(self, timeout_s: float) -> None:

@@ -10,8 +10,7 @@ from raysponse.core.request.items import Item
 from raysponse.core.wire import JsonDict
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.runs.runs import Runs
-from raysponse.service.state.persistence import dereference
-from raysponse.service.state.stored_items import to_stored
+from raysponse.service.state.persistence import ItemStore
 from raysponse.store import conversations, responses, runs
 from raysponse.store.database import Database
 
@@ -21,6 +20,7 @@ class TenantStore:
     database: Database
     runs: Runs
     attachments: Attachments
+    item_store: ItemStore
     tenant: str
 
     async def response(self, id: str) -> JsonDict:
@@ -59,7 +59,7 @@ class TenantStore:
         await self.database.write(conversations.remove, self.tenant, id)
 
     async def add_items(self, id: str, items: list[Item]) -> Page:
-        return Page(await self.database.write(conversations.append, self.tenant, id, await self._stored(items)))
+        return Page(await self.item_store.append(self.tenant, id, await self._stored(items)))
 
     async def items(self, id: str, wanted: PageQuery) -> Page:
         return await self.database.read(conversations.page, self.tenant, id, wanted)
@@ -72,4 +72,4 @@ class TenantStore:
 
     async def _stored(self, items: list[Item]) -> list[JsonDict]:
         admitted = await self.attachments.admit(items, self.tenant)
-        return to_stored(await dereference(self.database, self.tenant, admitted))
+        return await self.item_store.as_stored(self.tenant, admitted)

@@ -51,9 +51,7 @@ async def append(
     row = await _row(db, tenant, id, lock=True)
     if holder and row.holder != holder:
         raise ApiError("Another turn took the conversation over.", "conversation", "conversation_locked", 409)
-    taken: set[str] = set()
-    for has_id in items.having_id([item["id"] for item in new]):
-        taken.update(item["id"] for item in await items.of(db, id, has_id))
+    taken = await items.taken_ids(db, id, [item["id"] for item in new])
     added = [item | {"id": new_id("item")} if item["id"] in taken else item for item in new]
     await items.add(db, tenant, id, row.next_position, (("input", item) for item in added))
     moved = {"next_position": row.next_position + len(added), "updated_at": int(time.time())}
@@ -64,11 +62,12 @@ async def append(
     return added
 
 
-async def history(db: AsyncConnection, tenant: str, id: str, end: int | None = None) -> tuple[list[JsonDict], int]:
-    """Its items before the position `end`, which is returned too, and is by default its end."""
+async def history(db: AsyncConnection, tenant: str, id: str, end: int | None = None) -> tuple[list[str], int]:
+    """As JSON, its items before the position `end`, which is returned too, and is by default its end."""
     row = await _row(db, tenant, id)
     end = int(row.next_position) if end is None else end
-    return await items.of(db, id, schema.items.c.position < end), end
+    query = select(items.AS_JSON).where(schema.items.c.owner_id == id, schema.items.c.position < end)
+    return await items.gather(await db.scalars(query.order_by(schema.items.c.position))), end
 
 
 async def page(db: AsyncConnection, tenant: str, id: str, wanted: PageQuery) -> Page:

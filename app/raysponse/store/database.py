@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from sqlalchemy import URL, delete, event, make_url, select
+from sqlalchemy import URL, delete, event, func, make_url, select
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
@@ -30,12 +30,22 @@ LONGEST_PAUSE_S = 1.0
 SQLITE_BUSY_S = 0.5  # Short, since a checkpoint that waits for readers holds up writers. We retry beyond it.
 POSTGRES_CONNECT_S = 10
 POSTGRES_STATEMENT_S = 30
+POSTGRES_IDLE_S = 10  # Within a transaction. A frozen or vanished ingress then loses its locks.
+POSTGRES_LOCK_S = 5
 HEALTH_S = 2
 REWRITE_BYTES = 32 << 20  # Writes wait for a rewrite, so a larger store gets none.
 REWRITE_SHARE = 0.01  # Of the time.
 COMMITS_KEPT_S = 900  # Far longer than a write is retried.
 
-RECORD_COMMIT = postgresql.insert(commits).on_conflict_do_nothing()
+# The timeouts are the transaction's own, since a pooler shares sessions and refuses unknown startup parameters.
+RECORD_COMMIT = (
+    postgresql.insert(commits)
+    .on_conflict_do_nothing()
+    .returning(
+        func.set_config("idle_in_transaction_session_timeout", f"{POSTGRES_IDLE_S}s", True),
+        func.set_config("lock_timeout", f"{POSTGRES_LOCK_S}s", True),
+    )
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,6 +115,7 @@ class Database:
         self.engine = _create_engine(url, app)
         self._sqlite_writer = asyncio.Lock()  # SQLite has one writer, and makes the others poll.
         self._has_deleted = False
+        self._wal_has_deleted = False
         self._next_rewrite_at = 0.0
         self._is_down = False
         self._probe: asyncio.Task[bool] | None = None
@@ -160,12 +171,17 @@ class Database:
         deadline = time.monotonic() + self.outage_s
         try:
             if self.file:
-                return await self._write_to_sqlite(write, self.file, deadline)
+                result = await self._write_to_sqlite(write, self.file, deadline)
+                if write.is_deleting:
+                    await self._erase(self.file)
+                return result
             return await self._retry(partial(self._attempt_on_postgres, write), deadline)
         except ApiError:
             raise
         except Exception as error:
-            raise _report(error, "confirmed as saved" if write.may_be_committed else "saved") from None
+            if write.may_be_committed:  # A retry might do it twice.
+                raise _report(error, "confirmed as saved", should_retry=False) from None
+            raise _report(error, "saved") from None
 
     async def _write_to_sqlite(self, write: _Write[T], file: SqliteFile, deadline: float) -> T:
         attempt = partial(self._attempt_on_sqlite, write)
@@ -178,15 +194,22 @@ class Database:
                 raise
             await asyncio.to_thread(file.release_reserve)
             await self._empty_wal()
-            return await self._retry(attempt, deadline)
-        finally:
             try:
-                if write.is_deleting:
-                    self._has_deleted = True
-                    await self._empty_wal()
-                    await asyncio.to_thread(file.fill_reserve)  # Before other writes can take its room.
+                return await self._retry(attempt, deadline)
             finally:
-                self._sqlite_writer.release()
+                await self._empty_wal()
+                await asyncio.to_thread(file.fill_reserve)  # Before other writes can take its room.
+        finally:
+            self._sqlite_writer.release()
+
+    async def _erase(self, file: SqliteFile) -> None:
+        """Follows a delete. It queues behind the writes that wait, so one checkpoint serves all their deletes."""
+        self._has_deleted = True
+        self._wal_has_deleted = True
+        async with self._sqlite_writer:
+            if self._wal_has_deleted:
+                await self._empty_wal()
+                await asyncio.to_thread(file.fill_reserve)
 
     async def _attempt_on_sqlite(self, write: _Write[T]) -> T:
         async with self.engine.begin() as db:
@@ -205,7 +228,7 @@ class Database:
         """
         async with self.engine.begin() as db:
             recorded = await db.execute(RECORD_COMMIT, {"id": write.id, "created_at": int(time.time())})
-            if recorded.rowcount:
+            if recorded.first():
                 write.may_be_committed = False
                 write.result = await write.work(db)
                 write.may_be_committed = True
@@ -240,10 +263,12 @@ class Database:
             async with self.engine.connect() as db:
                 await db.exec_driver_sql("VACUUM")
             self._has_deleted = False
+        self._wal_has_deleted = False
         self._next_rewrite_at = began + (time.monotonic() - began) / REWRITE_SHARE
 
     async def _empty_wal(self) -> None:
         """Move the WAL's pages to the database and cut it to nothing, since it holds old versions of pages."""
+        self._wal_has_deleted = False
         with suppress(DBAPIError):  # The next `tidy` tries again.
             async with self.engine.connect() as db:
                 await db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -271,10 +296,10 @@ async def _forget_old_commits(db: AsyncConnection) -> None:
     await db.execute(delete(commits).where(commits.c.created_at < int(time.time()) - COMMITS_KEPT_S))
 
 
-def _report(error: Exception, outcome: str) -> ApiError:
+def _report(error: Exception, outcome: str, *, should_retry: bool = True) -> ApiError:
     """Log a failure, and return what the client is told."""
     if is_disk_full(error):
         logger.error(DISK_FULL)
-        return unavailable(f"The store's disk is full, so this was not {outcome}.")
+        return unavailable(f"The store's disk is full, so this was not {outcome}.", should_retry=should_retry)
     log_failure("The store failed", error)
-    return unavailable(f"The store failed, so this was not {outcome}.")
+    return unavailable(f"The store failed, so this was not {outcome}.", should_retry=should_retry)

@@ -12,6 +12,7 @@ SQLITE_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
 POSTGRES_TRANSIENT = (
     "08",  # The connection failed.
     "25006",  # The server is a standby, as during a failover.
+    "25P03",  # This process stalled within a transaction, which the server then ended.
     "40001",  # A conflict with another transaction.
     "40P01",  # A deadlock.
     "53300",  # Too many connections.

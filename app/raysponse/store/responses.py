@@ -1,5 +1,6 @@
 """Responses. Each holds only its own items and names its parent, so a chain costs space linear in its length."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -54,7 +55,7 @@ async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> Non
         "app_id": app_id_of(db),
     }
     parent_id = await db.scalar(CREATE, row)
-    history = origin.history() if origin.parent_id and not parent_id else []
+    history = await asyncio.to_thread(origin.history) if origin.parent_id and not parent_id else []
     parts: dict[items.Part, list[JsonDict]] = {"history": history, "input": origin.input, "output": response["output"]}
     await items.add(db, origin.tenant, response["id"], 0, ((part, item) for part in parts for item in parts[part]))
 
@@ -77,23 +78,29 @@ async def input_page(db: AsyncConnection, tenant: str, id: str, wanted: PageQuer
     return await items.page(db, id, wanted)
 
 
-async def history(db: AsyncConnection, tenant: str, id: str) -> list[JsonDict]:
-    """All the items that lead up to a response, and its own."""
+async def history(db: AsyncConnection, tenant: str, id: str) -> list[str]:
+    """As JSON, all the items that lead up to a response, and its own."""
     if (await _body(db, tenant, id))["status"] in ("queued", "in_progress"):
         raise ApiError(f"The response {id!r} has not finished.", "previous_response_id", "invalid_value")
+    return await chain_items(db, tenant, id)
+
+
+async def chain_items(db: AsyncConnection, tenant: str, id: str) -> list[str]:
+    """Likewise, for a response that is known to be the tenant's. One that is unfinished ends with its input."""
     links = responses.c.id, responses.c.parent_id, responses.c.conversation_id, responses.c.conversation_end
     chain = select(*links, literal(0).label("age")).where(responses.c.id == id).cte(recursive=True)
     chain = chain.union_all(select(*links, chain.c.age + 1).where(responses.c.id == chain.c.parent_id))
-    query = select(chain.c.conversation_id, chain.c.conversation_end, schema.items.c.body)
+    query = select(chain.c.conversation_id, chain.c.conversation_end, items.AS_JSON.label("body"))
     query = query.outerjoin_from(chain, schema.items, schema.items.c.owner_id == chain.c.id)
-    rows = (await db.execute(query.order_by(chain.c.age.desc(), schema.items.c.position))).all()
-    if not rows:
+    result = await db.execute(query.order_by(chain.c.age.desc(), schema.items.c.position))
+    first = result.fetchone()
+    if not first:
         raise not_found("response", id)
-    conversation_id, end, _ = rows[0]
-    earlier: list[JsonDict] = []
-    if conversation_id:
-        earlier, _ = await conversations.history(db, tenant, conversation_id, end)
-    return earlier + [row.body for row in rows if row.body]
+    found: list[str] = []
+    if first.conversation_id:
+        found, _ = await conversations.history(db, tenant, first.conversation_id, first.conversation_end)
+    own = [first.body, *await items.gather(result.scalars("body"))]
+    return found + [text for text in own if text]
 
 
 async def remove(db: AsyncConnection, tenant: str, id: str) -> None:

@@ -9,6 +9,8 @@ from sqlalchemy import delete, func, insert, or_, select, tuple_, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from raysponse.core.errors import ApiError
+from raysponse.core.wire import JsonDict
 from raysponse.store.database import mark_as_deleting
 from raysponse.store.schema import events, runs
 
@@ -21,6 +23,16 @@ ABANDONED_AFTER_S = 86_400  # Its app is then taken to be gone, and any other en
 class Idempotency:
     key: str
     request_digest: str
+
+
+@dataclass(frozen=True)
+class StoredRequest:
+    """A run's request, and what an ingress needs to resume it."""
+
+    sealed: str
+    app_name: str
+    model: str
+    key_id: str
 
 
 class Owner(NamedTuple):
@@ -39,6 +51,7 @@ class LoggedEvent(NamedTuple):
 class Progress:
     tenant: str
     is_over: bool
+    failure: JsonDict | None
     new_events: list[Any]
 
 
@@ -53,7 +66,7 @@ class TakenRun:
 
 
 async def begin(
-    db: AsyncConnection, tenant: str, id: str, app_name: str, request: str, alive_s: float, claim: Idempotency | None
+    db: AsyncConnection, tenant: str, id: str, request: StoredRequest, alive_s: float, claim: Idempotency | None
 ) -> bool:
     """False if another run has the idempotency key."""
     row = {
@@ -64,9 +77,11 @@ async def begin(
         "request_digest": claim.request_digest if claim else None,
         "alive_until": time.time() + alive_s,
         "cancel_requested": False,
-        "app_name": app_name,
+        "app_name": request.app_name,
         "epoch": FIRST_EPOCH,
-        "request": request,
+        "request": request.sealed,
+        "model": request.model,
+        "key_id": request.key_id,
     }
     dialect = sqlite if db.dialect.name == "sqlite" else postgresql
     inserted = await db.execute(dialect.insert(runs).on_conflict_do_nothing(), row)
@@ -93,9 +108,13 @@ async def log(db: AsyncConnection, new: Sequence[LoggedEvent]) -> None:
         await db.execute(insert(events), [event._asdict() for event in new])
 
 
-async def finish(db: AsyncConnection, owner: Owner, last: Sequence[LoggedEvent], *, frees_key: bool) -> bool:
+async def finish(db: AsyncConnection, owner: Owner, last: Sequence[LoggedEvent], error: ApiError | None) -> bool:
     """False if the run is no longer this owner's."""
-    ended = {"alive_until": None, "request": None} | ({"idempotency_key": None} if frees_key else {})
+    ended: JsonDict = {"alive_until": None, "request": None}
+    if error:
+        ended["failure"] = {"status": error.status, "should_retry": error.should_retry}
+        if error.should_retry:
+            ended["idempotency_key"] = None
     is_theirs = (runs.c.id == owner.run_id) & (runs.c.epoch == owner.epoch) & runs.c.alive_until.is_not(None)
     changed = await db.execute(update(runs).where(is_theirs).values(ended))
     if changed.rowcount:
@@ -109,10 +128,10 @@ async def progress(db: AsyncConnection, known_events: Mapping[str, int]) -> dict
     ids = list(known_events)
     for start in range(0, len(ids), RUNS_PER_QUERY):
         last_number = select(func.max(events.c.number)).where(events.c.run_id == runs.c.id).scalar_subquery()
-        states = select(runs.c.id, runs.c.tenant, runs.c.alive_until, last_number.label("last_number"))
+        states = select(runs.c.id, runs.c.tenant, runs.c.alive_until, runs.c.failure, last_number.label("last_number"))
         with_news = []
         for row in await db.execute(states.where(runs.c.id.in_(ids[start : start + RUNS_PER_QUERY]))):
-            found[row.id] = Progress(row.tenant, row.alive_until is None, [])
+            found[row.id] = Progress(row.tenant, row.alive_until is None, row.failure, [])
             if row.last_number is not None and row.last_number >= known_events[row.id]:
                 with_news.append((events.c.run_id == row.id) & (events.c.number >= known_events[row.id]))
         if with_news:
@@ -129,18 +148,22 @@ async def request_cancel(db: AsyncConnection, tenant: str, id: str) -> bool:
     return bool(changed.rowcount)
 
 
-async def lapsed(db: AsyncConnection, app_name: str) -> dict[str, float]:
+async def lapsed(
+    db: AsyncConnection, app_name: str, models: Collection[str], key_ids: Collection[str]
+) -> dict[str, float]:
     """The runs whose owner has fallen silent and that are this app's to take over, each with its time of lapse."""
     now = time.time()
-    is_ours = (runs.c.app_name == app_name) | runs.c.app_name.is_(None) | (runs.c.alive_until < now - ABANDONED_AFTER_S)
+    can_resume = (runs.c.app_name == app_name) & runs.c.model.in_(models) & runs.c.key_id.in_(key_ids)
+    is_ours = can_resume | runs.c.app_name.is_(None) | (runs.c.alive_until < now - ABANDONED_AFTER_S)
     rows = await db.execute(select(runs.c.id, runs.c.alive_until).where(runs.c.alive_until < now, is_ours))
     return {row.id: row.alive_until for row in rows}
 
 
 async def take_over(db: AsyncConnection, id: str, lapsed_at: float, alive_s: float) -> TakenRun | None:
-    """None if its owner has spoken since, or another ingress was quicker."""
+    """None if its owner has spoken since or is writing, or another ingress was quicker."""
     taken = {"epoch": func.coalesce(runs.c.epoch, FIRST_EPOCH) + 1, "alive_until": time.time() + alive_s}
-    statement = update(runs).where(runs.c.id == id, runs.c.alive_until == lapsed_at).values(taken)
+    still_lapsed = select(runs.c.id).where(runs.c.id == id, runs.c.alive_until == lapsed_at)
+    statement = update(runs).where(runs.c.id.in_(still_lapsed.with_for_update(skip_locked=True))).values(taken)
     row = (await db.execute(statement.returning(runs))).first()
     if not row:
         return None

@@ -18,9 +18,14 @@ class Key(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: object) -> str | None:
-        if value is None or (len(value) <= LONGEST_KEY and "\0" not in value):
-            return value
-        return f"sha256:{hashlib.sha256(value.encode()).hexdigest()}"
+        return None if value is None else key_of(value)
+
+
+def key_of(name: str) -> str:
+    """A name as it is stored."""
+    if len(name) <= LONGEST_KEY and "\0" not in name:
+        return name
+    return f"sha256:{hashlib.sha256(name.encode()).hexdigest()}"
 
 
 class Document(TypeDecorator[Any]):
@@ -125,9 +130,12 @@ runs = Table(
     Column("request_digest", Text),
     Column("alive_until", Double, index=True),  # NULL once it is over.
     Column("cancel_requested", Boolean, nullable=False),
-    Column("app_name", Key),  # This and the next two are NULL in a run of an older format, which can't be resumed.
+    Column("app_name", Key),  # This and the rest are NULL in a run of an older format, which can't be resumed.
     Column("epoch", Integer),  # Counts its owners. Only the latest may write.
     Column("request", Text),  # Encrypted, since it may hold MCP tokens. NULL once it is over.
+    Column("model", Key),
+    Column("key_id", Text),  # The key that its request is encrypted with.
+    Column("failure", Document),  # Its error's `status` and `should_retry`, which no event holds.
     Index("ix_runs_idempotency", "tenant", "idempotency_key", unique=True),
 )
 events = Table(

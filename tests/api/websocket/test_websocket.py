@@ -7,6 +7,7 @@ from websockets.exceptions import ConnectionClosed
 
 from raysponse.api.websocket import connection, routes
 from raysponse.api.websocket.connection import MAX_OPEN_REQUESTS, MAX_REMEMBERED
+from raysponse.service.state import persistence
 from support.scripted import wait_until
 from support.wire import TIDE, final_of, outline
 
@@ -228,3 +229,18 @@ def test_open_requests_and_remembered_responses_are_limited_in_bytes(api, client
     client.turn(previous_response_id=second)
     client.create(previous_response_id=first)
     assert client.next()["error"]["code"] == "previous_response_not_found"
+
+
+def test_a_history_from_the_store_counts_as_remembered(api, client, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_REMEMBERED_BYTES", 10_000)
+    stored = api.create(input="x" * 3000)["id"]
+    first, _ = (client.turn(previous_response_id=stored)["id"] for _ in range(2))
+    client.create(previous_response_id=first)
+    assert client.next()["error"]["code"] == "previous_response_not_found"
+
+
+def test_an_unstored_chain_obeys_the_history_limit(api, client, monkeypatch):
+    monkeypatch.setattr(persistence, "MAX_HISTORY_ITEMS", 2)
+    second = client.turn(previous_response_id=client.turn()["id"])
+    client.create(previous_response_id=second["id"])
+    assert client.next()["error"]["code"] == "limit_exceeded"

@@ -10,7 +10,6 @@ from raysponse.core.errors import ReplicaLost, overloaded
 from raysponse.core.job import Chunk, Piece
 from raysponse.formats.parser.state import start
 from raysponse.formats.spelling.builtin_families import HERMES
-from raysponse.service import service
 from raysponse.service.models import failover
 from raysponse.service.models.parser_client import ParserClient, parse_batch
 from support.reciter import LONG, RAISE, REQUESTS, Reciter, gist
@@ -73,7 +72,7 @@ def test_with_no_replica_a_stream_is_admitted_kept_alive_and_then_fails(server, 
         yield await asyncio.Future()
 
     replace_replicas(nobody)
-    monkeypatch.setattr(service, "STREAM_START_S", 0.05)
+    monkeypatch.setattr("raysponse.service.reply.reply.EARLY_START_S", 0.05)
     monkeypatch.setattr(server.service.replies, "silence_s", 0.05)
     monkeypatch.setattr(server.service.model("capable"), "replica_wait_s", 0.6)
     kinds = [event["type"] for event in server.stream()]

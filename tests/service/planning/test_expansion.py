@@ -1,11 +1,18 @@
 """Small requests that stand for a great deal are refused before it is loaded or tokenized."""
 
+import asyncio
+import threading
 import tracemalloc
 
 import pytest
 
+from raysponse.api.completions import choices
+from raysponse.core.request.settings import Settings
+from raysponse.core.request.turn import Turn
 from raysponse.prompt.tokenizer import PromptTokenizer
+from raysponse.service.planning.size import estimate_tokens
 from raysponse.service.state import persistence
+from store.databases import sql
 from support.wire import TIDE, refusal
 
 MEGABYTE = "The tide turns at noon. " * 43_690
@@ -76,3 +83,79 @@ def test_a_history_past_its_limit_is_not_loaded(api, monkeypatch):
     assert refusal(api.post(conversation=conversation)) == (400, "conversation")
     for id in (in_conversation, chain):
         assert refusal(api.post(previous_response_id=id)) == (400, "previous_response_id")
+
+
+def test_a_conversation_takes_and_gives_only_so_many_items(api, monkeypatch):
+    note = {"role": "user", "content": "a"}
+    conversation = api.sdk.conversations.create(items=[note] * 3).id
+    path = f"/conversations/{conversation}/items"
+    monkeypatch.setattr(persistence, "MAX_HISTORY_BYTES", 1000)
+    assert refusal(api.http.post(path, json={"items": [note | {"content": "a" * 900}]})) == (400, "conversation")
+    monkeypatch.setattr(persistence, "MAX_HISTORY_ITEMS", 4)
+    assert [api.http.post(path, json={"items": [note]}).status_code for _ in range(2)] == [200, 400]
+    api.create(conversation=conversation)
+    assert refusal(api.post(conversation=conversation)) == (400, "conversation")
+
+
+def test_a_tenant_loads_a_few_histories_at_a_time_and_decodes_them_off_the_loop(api, monkeypatch):
+    async def counted(*arguments):
+        loading.append(1)
+        at_once.append(len(loading))
+        await asyncio.sleep(0.02)
+        loading.pop()
+        return await history(*arguments)
+
+    async def load_many():
+        turn = Turn(None, [], Settings(), previous_response_id=id)
+        await asyncio.gather(*(api.service.loader.item_store.history(turn) for _ in range(10)))
+
+    id = api.create()["id"]
+    loading = []
+    at_once = []
+    threads = set()
+    history = persistence.responses.history
+    monkeypatch.setattr(persistence.responses, "history", counted)
+    monkeypatch.setattr(persistence, "from_stored", lambda _: threads.add(threading.current_thread().name[:7]))
+    api.call(load_many())
+    assert (max(at_once), threads) == (persistence.LOADS_PER_TENANT, {"planner"})
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_only_what_a_prompt_can_hold_of_a_history_is_copied(api, is_compacted):
+    def stored_bytes(query):
+        return sql(str(api.service.database.url), f"SELECT sum(length({query}")[0][0]
+
+    fixed = [{"role": "system", "content": "Be brief."}, {"type": "additional_tools", "tools": [TIDE]}]
+    talk = [{"role": role, "content": MEGABYTE[:1000]} for role in ("user", "assistant") * 200]
+    if is_compacted:
+        talk += api.create("/responses/compact", input=talk[:2])["output"]
+    conversation = api.sdk.conversations.create(items=[*fixed, *talk]).id
+    fields = {"truncation": "disabled" if is_compacted else "auto"}
+    turn = api.create(conversation=conversation, **fields)["id"]
+    api.say("x" * 200, pause_s=0.01)
+    run = api.create(conversation=conversation, background=True, **fields)["id"]
+    branch = api.create(previous_response_id=turn, background=True, **fields)["id"]
+    assert stored_bytes(f"request)) FROM runs WHERE id = '{run}'") < 120_000
+    assert stored_bytes(f"request)) FROM runs WHERE id = '{branch}'") < 5000
+    assert stored_bytes(f"body)) FROM items WHERE owner_id = '{branch}'") < 90_000
+    for id in (run, branch):
+        api.sdk.responses.cancel(id)
+    api.sdk.conversations.delete(conversation)
+    prompt = api.create("/responses/explain", previous_response_id=branch, **fields)["prompt"]
+    assert all(part in prompt for part in ("Be brief.", TIDE["description"], "Hello."))
+
+
+def test_a_sample_depends_on_its_key_and_sparse_text_is_not_taken_for_short(api, monkeypatch):
+    model = api.service.model(None)
+    samples = []
+    monkeypatch.setattr(model.prompter, "tokenize", lambda text, _: samples.append(text) or [0])
+    estimates = [estimate_tokens(MEGABYTE, model, *key) for key in ([], [], [b""])]
+    assert samples[0] == samples[1] != samples[2] and estimates == [len(MEGABYTE) // 16] * 3
+
+
+def test_choices_count_their_grammars_together(api, monkeypatch):
+    body = {"prompt": "Hi", "grammar": 'root ::= "Hello."'}
+    api.http.post("/completions", json=body).raise_for_status()
+    monkeypatch.setattr(choices, "MAX_CHOICES_BYTES", 2 * len(api.runner.job.constraints.grammar))
+    assert api.http.post("/completions", json=body | {"n": 2}).status_code == 200
+    assert refusal(api.http.post("/completions", json=body | {"n": 3})) == (400, "n")

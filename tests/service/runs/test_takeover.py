@@ -1,19 +1,25 @@
 """Runs that change their ingress, and a server that stops. tests/deployments has it with real processes."""
 
+import asyncio
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
 import openai
 import pytest
 
+from raysponse.core.errors import overloaded, unavailable
+from raysponse.service.models.served_model import ModelChanged
+from raysponse.service.planning import summary
+from raysponse.service.reply import reply as reply_module
 from raysponse.service.runs import feed, runs, writer
 from store.databases import sql
 from support.reciter import LONG, REQUESTS, Reciter, gist
 from support.scripted import scripted_server, wait_until
-from support.wire import final_of, outline, read_events
+from support.wire import TIDE, final_of, outline, read_events
 
 RICH = REQUESTS["reasoning"] | {
     "include": ["reasoning.encrypted_content"],
@@ -45,7 +51,8 @@ def jobs_sent(server, monkeypatch):
 
 
 def lose_owner(server):
-    sql(str(server.service.database.url), "UPDATE runs SET epoch = epoch + 1, alive_until = 1 WHERE alive_until > 0")
+    lapse = f"UPDATE runs SET epoch = epoch + 1, alive_until = {time.time() - 1} WHERE alive_until > 0"
+    sql(str(server.service.database.url), lapse)
 
 
 def keyed(server, key, body):
@@ -82,6 +89,174 @@ def test_a_retry_after_a_lost_connection_gets_the_whole_stream_under_its_first_s
     assert again[:6] == first
     assert jobs[1].prompt == jobs[0].prompt and jobs[1].resumed
     assert gist(final_of(again)) == gist(server.create(**body, seed=jobs[0].seed))
+
+
+def taken_over(server, key, body, change):
+    """The response of a run that loses its owner within its text, just after `change`."""
+    seen = []
+    pause_s = server.runner.pause_s
+    server.runner.pause_s = 0.02
+    with keyed(server, key, body) as reply:
+        for event in read_events(reply):
+            seen.append(event)
+            if len(seen) == 12:
+                change()
+                lose_owner(server)
+                server.runner.pause_s = pause_s
+    assert sql(str(server.service.database.url), f"SELECT epoch FROM runs WHERE idempotency_key = '{key}'") == [(3,)]
+    done = [event["item"] for event in seen if event["type"] == "response.output_item.done"]
+    assert done == seen[-1]["response"]["output"]
+    return seen[-1]["response"]
+
+
+@pytest.mark.parametrize("defaults", [{"reasoning_format": "none"}, {"system_prompt": "Too long. " * 500}], ids=min)
+def test_a_new_owners_defaults_change_nothing(server, monkeypatch, defaults):
+    body = REQUESTS["reasoning"] | {"seed": 1}
+    model = server.service.model("capable")
+    undisturbed = server.create(**body)
+    change = partial(monkeypatch.setattr, model, "defaults", model.defaults_from(defaults))
+    assert gist(taken_over(server, min(defaults), body, change)) == gist(undisturbed)
+
+
+def test_a_run_that_compacted_for_a_short_context_resumes_where_that_is_not_known(server, monkeypatch):
+    async def generate(job):
+        if job.context_tokens > 2000:
+            model.context_tokens = 2000
+            await asyncio.sleep(0.05)  # So that the run starts under its first plan.
+            raise ModelChanged(model)
+        async for message in server.engine.generate(job):
+            yield message
+
+    def forget():
+        model.context_tokens = model.max_context_tokens
+
+    model = server.service.model("capable")
+    monkeypatch.setattr(model, "context_tokens", model.max_context_tokens)
+    monkeypatch.setattr(model, "generate", generate)
+    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Calm. " * 250}]
+    body = {
+        "input": [*history, {"role": "user", "content": f"SAY {LONG}"}],
+        "context_management": [{"type": "compaction", "compact_threshold": 3000}],
+        "seed": 1,
+    }
+    monkeypatch.setattr(summary, "ASK", "{part} SAY Calm.")
+    undisturbed = server.create(**body)
+    forget()
+    resumed = taken_over(server, "short", body, forget)
+    for response in (resumed, undisturbed):
+        assert response["output"][0].pop("encrypted_content")
+    assert gist(resumed) == gist(undisturbed)
+
+
+def test_a_run_resumes_from_a_history_that_was_deleted_meanwhile(server, monkeypatch):
+    async def once_resumed(job):
+        jobs.append(job)
+        await asyncio.sleep(30 if len(jobs) == 1 else 0)  # So that no job is in its journal.
+        async for message in server.engine.generate(job):
+            yield message
+
+    parent = server.create(input="SAY First.")["id"]
+    jobs = []
+    monkeypatch.setattr(server.service.model("capable"), "generate", once_resumed)
+    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    id = server.create(input="SAY Second.", previous_response_id=parent, background=True)["id"]
+    server.sdk.responses.delete(parent)
+    lose_owner(server)
+    events = list(read_events(server.http.get(f"/responses/{id}?stream=true")))
+    assert (outline(final_of(events)), jobs[1]) == ([("message", "Second.")], jobs[0])
+
+
+def test_a_resume_waits_out_a_busy_server_and_keeps_its_run(server, monkeypatch):
+    async def compile_when_free(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return await compile(*arguments)
+
+    refusals = []
+    grammars = server.service.model("capable").grammars
+    compile = grammars.compile
+    monkeypatch.setattr(grammars, "compile", compile_when_free)
+    body = REQUESTS["schema"] | {"seed": 1}
+    resumed = taken_over(server, "busy", body, lambda: refusals.extend([overloaded(), unavailable("Busy.")]))
+    assert gist(resumed) == gist(server.create(**body))
+
+
+@pytest.mark.parametrize("column", ["model", "key_id"])
+def test_a_run_that_needs_another_model_or_key_is_left_to_another_app(server, column):
+    url = str(server.service.database.url)
+    foreign, own = (server.create(input="SAY " + "x" * 600, background=True)["id"] for _ in range(2))
+    sql(url, f"UPDATE runs SET {column} = 'other' WHERE id = '{foreign}'")
+    lose_owner(server)
+    server.http.get(f"/responses/{own}?stream=true")
+    assert sql(url, f"SELECT epoch, alive_until > 0 FROM runs WHERE id = '{foreign}'") == [(2, True)]
+    server.sdk.responses.delete(foreign)
+
+
+def test_a_tenant_has_only_so_many_unfinished_runs(server, monkeypatch):
+    monkeypatch.setattr(runs, "MAX_UNFINISHED_RUNS", 1)
+    id = server.create(input="SAY " + "x" * 1500, background=True)["id"]
+    assert server.post(background=True).status_code == 429
+    server.sdk.responses.cancel(id)
+    wait_until(lambda: server.post(input="SAY a", background=True).status_code == 200)
+
+
+def test_slow_planning_gets_no_request_past_a_full_queue(server, monkeypatch):
+    async def full(job):
+        await asyncio.sleep(0.01)
+        raise overloaded()
+        yield
+
+    async def compile_slowly(*arguments):
+        await asyncio.sleep(0.3)
+        return await compile(*arguments)
+
+    model = server.service.model("capable")
+    compile = model.grammars.compile
+    monkeypatch.setattr(model.grammars, "compile", compile_slowly)
+    monkeypatch.setattr(model, "generate", full)
+    monkeypatch.setattr(reply_module, "EARLY_START_S", 0.25)
+    assert [server.post(**{way: True}).status_code for way in ("background", "stream")] == [429, 429]
+
+
+def test_a_log_holds_the_request_once_and_is_replayed_in_batches(server, monkeypatch):
+    async def batch_sizes():
+        with server.service.runs.feeds.follow("", id) as followed:
+            return [len(batch) async for batch in followed.stream(-1)]
+
+    monkeypatch.setattr(server.service.replies, "silence_s", 0.01)
+    monkeypatch.setattr(server.runner, "pause_s", 0.03)
+    events = server.stream(input="SAY Hello.", background=True, tools=[TIDE])
+    id = final_of(events)["id"]
+    assert [event["type"] for event in events].count("response.in_progress") > 2
+    assert list(read_events(server.http.get(f"/responses/{id}?stream=true"))) == events
+    log = sql(str(server.service.database.url), f"SELECT body FROM events WHERE run_id = '{id}'")
+    assert str(log).count(TIDE["description"]) == 1
+    assert len(server.call(batch_sizes())) == sum("response" in event for event in events)
+
+
+def test_a_run_that_fails_elsewhere_keeps_its_status(server, monkeypatch):
+    async def refuse(job):
+        await asyncio.sleep(0.05)
+        raise unavailable("Gone.", should_retry=False)
+        yield
+
+    monkeypatch.setattr(server.service.model("capable"), "generate", refuse)
+    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    for _ in range(2):  # The second reads it from the store.
+        reply = server.http.post("/responses", json={"input": "Hi"}, headers={"Idempotency-Key": "failed"})
+        assert (reply.status_code, reply.headers["x-should-retry"]) == (503, "false")
+
+
+def test_a_server_that_stops_while_its_store_is_locked_still_ends_its_streams(tmp_path):
+    with scripted_server(tmp_path, runner=Reciter(pause_s=0.005)) as stopping:
+        run = stopping.sdk.responses.create(input="SAY " + "x" * 1500, background=True, stream=True, timeout=5)
+        next(run)
+        with closing(sqlite3.connect(tmp_path / "store.db")) as rival:
+            rival.execute("BEGIN IMMEDIATE")
+            stopping.call(asyncio.wait_for(stopping.service.drain(0.1), 5))
+            with pytest.raises(openai.APIError, match="stopping"):
+                list(run)
 
 
 def test_a_stopping_server_ends_its_streams_and_the_next_resumes_its_runs(tmp_path):

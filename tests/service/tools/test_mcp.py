@@ -163,7 +163,7 @@ def test_a_filter_that_says_nothing_exempts_nothing(server, tool):
 
 
 def test_a_call_for_the_client_ends_the_response(server, tool):
-    server.say(call("sea__depth") + call("tide"))
+    server.say(call("sea__depth") + "\n" + call("tide"))
     assert kinds(server.create(tools=[tool, TIDE])) == ["list_tools", "function_call", "call"]
 
 
@@ -213,6 +213,14 @@ def test_a_run_that_changes_owner_makes_no_call_twice(server, tool, monkeypatch,
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert (seen, message["content"][0]["text"]) == ([f"Bearer {TOKEN}"], answer)
     assert "not repeated" in made["error"]["message"] if is_mid_call else made["output"] == "Brest is 9 m deep"
+
+
+def test_cancelling_ends_the_wait_for_a_call(server, tool):
+    server.say(call("sea__wait"))
+    id = server.create(tools=[tool], background=True)["id"]
+    wait_until(lambda: seen)
+    response = server.http.post(f"/responses/{id}/cancel", timeout=10).json()
+    assert response["status"] == "cancelled" and "cancelled during" in response["output"][1]["error"]["message"]
 
 
 def test_a_failure_after_a_call_is_not_retried(server, tool):

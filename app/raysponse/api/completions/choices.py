@@ -1,7 +1,6 @@
 """What chat and text completions share: several replies to one request, each encoded as a choice."""
 
 import asyncio
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import Event, Finished, KeepAlive, Outcome
 from raysponse.service.reply.reply import Reply
-from raysponse.service.service import Service, stream_deadline
+from raysponse.service.service import Service
 
 T = TypeVar("T")
 
@@ -55,7 +54,6 @@ async def answer(
     names: ObjectNames,
 ) -> Response:
     """Answers each turn `n` times."""
-    start_by = stream_deadline() if body.stream else math.inf
 
     @asynccontextmanager
     async def opened() -> AsyncIterator[Choices]:
@@ -64,7 +62,7 @@ async def answer(
                 replies = []
                 for turn in turns:
                     for index in range(body.n):
-                        reply = service.open(replace(turn, choice=index), start_by)
+                        reply = service.open(replace(turn, choice=index), streams=body.stream)
                         replies.append(await stack.enter_async_context(reply))
                         _check_expansion(reply, len(turns) * body.n)
                 yield Choices(body, replies, [encoder_for(reply) for reply in replies], names)

@@ -13,7 +13,8 @@ from raysponse.core.limits import MAX_OPEN_SOCKET_BYTES, MAX_REMEMBERED_BYTES, M
 from raysponse.core.logs import log_failure
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, read
-from raysponse.service.service import Service, stream_deadline
+from raysponse.service.service import Service
+from raysponse.service.state.persistence import check_history, stored_size
 
 MAX_OPEN_REQUESTS = 32
 MAX_REMEMBERED = 64  # More than can run at once, so there is always an ended one to forget.
@@ -104,17 +105,18 @@ class Connection:
         """Returns the successor that steering asks for."""
         parent = self._exchanges.get(turn.previous_response_id or "")
         history = None
-        history_bytes = 0
         # A stored response comes from the store, which knows whether it has been deleted.
         if parent and (is_successor or not parent.turn.store):
             self._exchanges.move_to_end(parent.id)
             history = parent.history
-            history_bytes = parent.input_bytes
         steers = parent.take_steers() if parent and parent.lane == request.lane else []
         turn = replace(turn, items=[*(item for steer in steers for item in steer.items), *turn.items])
         try:
-            async with self._service.open(turn, stream_deadline(), history) as reply:
-                exchange = Exchange(reply, request.lane, history_bytes + request.frame_bytes)
+            if parent and history is not None:
+                check_history(parent.input_size, "previous_response_id")
+            async with self._service.open(turn, streams=True, history=history) as reply:
+                input_size = await self._service.off_loop(self._tenant, stored_size, reply.loaded.all_items)
+                exchange = Exchange(reply, request.lane, input_size, request.frame_bytes)
                 async for events in reply:
                     steers = []  # `response.created` commits them.
                     forgotten = self._remember(exchange)
@@ -138,13 +140,13 @@ class Connection:
         self._exchanges[exchange.id] = exchange
         self._exchanges.move_to_end(exchange.id)
         events = []
-        total_bytes = sum(one.input_bytes for one in self._exchanges.values())
+        total_bytes = sum(one.held_bytes for one in self._exchanges.values())
         for oldest in list(self._exchanges.values()):
             if len(self._exchanges) <= MAX_REMEMBERED and total_bytes <= MAX_REMEMBERED_BYTES:
                 break
             if not oldest.is_running:
                 del self._exchanges[oldest.id]
-                total_bytes -= oldest.input_bytes
+                total_bytes -= oldest.held_bytes
                 why = "The response waited too long, and the connection forgot it."
                 events += oldest.give_back(oldest.take_steers(), why)
         return events

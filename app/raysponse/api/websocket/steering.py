@@ -23,9 +23,11 @@ from raysponse.service.output.events import (
     Started,
 )
 from raysponse.service.reply.reply import Reply
+from raysponse.service.state.persistence import Size
 from raysponse.service.state.stored_items import from_stored
 
 MAX_STEERS = 16
+ITEM_OVERHEAD_BYTES = 1024  # What the objects of even a one-letter item take.
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,12 @@ def in_lane(event: JsonDict, lane: str | None) -> JsonDict:
 class Exchange:
     """A response that its connection remembers, so that it can be steered and continued."""
 
-    def __init__(self, reply: Reply, lane: str | None, input_bytes: int) -> None:
+    def __init__(self, reply: Reply, lane: str | None, input_size: Size, frame_bytes: int) -> None:
         self.id = reply.id
         self.turn = reply.turn
         self.lane = lane
-        self.input_bytes = input_bytes  # Of its request, and of those that it continues from memory.
+        self.input_size = input_size  # Of its items and its history, as they were loaded.
+        self.held_bytes = frame_bytes + input_size.bytes + input_size.items * ITEM_OVERHEAD_BYTES
         self.steers: list[Steer] = []
         self.history: list[Item] | None = None  # With its own output, once it can be continued.
         self._reply: Reply | None = reply

@@ -55,10 +55,14 @@ class Contents(BaseModel):
     declarations: list[AddedTools | SearchResult]
     seen: set[str]  # Digests of the users' messages that it stands for.
 
+    def has_missed(self, item: Item) -> bool:
+        """Whether it is a user's message that this doesn't stand for."""
+        return _is_users_own(item) and _digest(item) not in self.seen
+
     def replacing(self, before: Context) -> Context:
         """A client may drop what came before, replay it, or put new messages there."""
         systems = [item for item in before.items if is_system(item)] or self.systems
-        unseen = [item for item in before.items if _is_users_own(item) and _digest(item) not in self.seen]
+        unseen = [item for item in before.items if self.has_missed(item)]
         summary = Message(id=SUMMARY_ID, role="user", content=[Text(text=SUMMARY_NOTE + self.summary)])
         declarations = {repr((one.type, one.tools)): one for one in [*self.declarations, *before.declarations]}
         items = [*systems, *unseen, *self.users, summary, *self.latest]
@@ -86,7 +90,7 @@ def context_of(items: list[Item], cipher: Cipher, tenant: str) -> Context:
     context = Context()
     for item in items:
         if isinstance(item, Compaction):
-            context = _open(item, cipher, tenant).replacing(context)
+            context = contents_of(item, cipher, tenant).replacing(context)
         elif not isinstance(item, CompactionTrigger):
             context.items += as_function_items([_unsealed(item, cipher, tenant)])
             if isinstance(item, AddedTools | SearchResult):
@@ -150,7 +154,7 @@ def _digest(item: Item) -> str:
     return hashlib.sha256(line_of(item).encode() + media).hexdigest()[:16]
 
 
-def _open(item: Compaction, cipher: Cipher, tenant: str) -> Contents:
+def contents_of(item: Compaction, cipher: Cipher, tenant: str) -> Contents:
     text = cipher.open(item.encrypted_content, PURPOSE, tenant)
     if not text:
         message = (

@@ -10,8 +10,10 @@ from raysponse.core.tasks import FairPool
 from raysponse.formats.parser.custom import State
 from raysponse.formats.parser.raw import RawState
 from raysponse.prompt.grammars.compiler import Compiled
+from raysponse.service.defaults.resolve import Resolved
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.compaction import PendingCompaction, context_of, divide
+from raysponse.service.planning.pruning import prune
 from raysponse.service.planning.rendering import Rendered, render
 from raysponse.service.planning.summary import Summary
 from raysponse.service.state.encryption import Cipher
@@ -52,8 +54,14 @@ class Planner:
         """Only the prompt, which may be too long to answer."""
         return await self.pool.run(loaded.turn.tenant, render, loaded, model, self._cipher, True)
 
-    async def plan(self, loaded: LoadedTurn, model: ServedModel, *, may_compact: bool = True) -> Plan:
-        rendered, compaction = await self.pool.run(loaded.turn.tenant, self._render, loaded, model, may_compact)
+    async def prune(self, loaded: LoadedTurn, model: ServedModel) -> LoadedTurn:
+        return await self.pool.run(loaded.turn.tenant, prune, loaded, model, self._cipher)
+
+    async def plan(
+        self, loaded: LoadedTurn, model: ServedModel, resolved: Resolved | None = None, compacts: bool | None = None
+    ) -> Plan:
+        """`resolved` and `compacts` are worked out here, unless they have been decided before."""
+        rendered, compaction = await self.pool.run(loaded.turn.tenant, self._render, loaded, model, resolved, compacts)
         return await self._plan(rendered, compaction)
 
     async def plan_summary(self, summary: Summary) -> Plan:
@@ -61,26 +69,28 @@ class Planner:
         return await self._plan(await self.pool.run(summary.tenant, summary.render_next, self._cipher))
 
     def _render(
-        self, loaded: LoadedTurn, model: ServedModel, may_compact: bool
+        self, loaded: LoadedTurn, model: ServedModel, resolved: Resolved | None, compacts: bool | None
     ) -> tuple[Rendered, PendingCompaction | None]:
         turn = loaded.turn
         if turn.only_compacts and not loaded.all_items:
             raise ApiError("input: There is nothing to compact.", "input", "invalid_value")
-        if may_compact and (turn.only_compacts or self._is_past_threshold(loaded, model)):
+        if compacts is None:
+            compacts = turn.only_compacts or self._is_past_threshold(loaded, model, resolved)
+        if compacts:
             context = context_of(loaded.all_items, self._cipher, turn.tenant)
             compaction = divide(context, model, turn.compact_threshold)
             if turn.only_compacts or compaction.transcript:
                 without_summary = compaction.item("", self._cipher, turn.tenant)
                 compacted = replace(loaded, items=[*loaded.items, without_summary])
-                return render(compacted, model, self._cipher), compaction
-        return render(loaded, model, self._cipher), None
+                return render(compacted, model, self._cipher, resolved=resolved), compaction
+        return render(loaded, model, self._cipher, resolved=resolved), None
 
-    def _is_past_threshold(self, loaded: LoadedTurn, model: ServedModel) -> bool:
+    def _is_past_threshold(self, loaded: LoadedTurn, model: ServedModel, resolved: Resolved | None) -> bool:
         if not loaded.turn.compact_threshold:
             return False
         whole = replace(loaded, turn=replace(loaded.turn, truncates=False))
         try:
-            prompt = render(whole, model, self._cipher).prompt
+            prompt = render(whole, model, self._cipher, resolved=resolved).prompt
         except ApiError as error:
             if error.code != "context_length_exceeded":
                 raise

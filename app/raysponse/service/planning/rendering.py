@@ -48,9 +48,11 @@ class Rendered:
         return sorted(ignored)
 
 
-def render(loaded: LoadedTurn, model: ServedModel, cipher: Cipher, only_counts: bool = False) -> Rendered:
+def render(
+    loaded: LoadedTurn, model: ServedModel, cipher: Cipher, only_counts: bool = False, resolved: Resolved | None = None
+) -> Rendered:
     turn = loaded.turn
-    resolved = model.defaults.resolve(turn.settings, completion=turn.raw_prompt is not None)
+    resolved = resolved or model.defaults.resolve(turn.settings, completion=turn.raw_prompt is not None)
     context = context_of(loaded.all_items, cipher, turn.tenant)
     toolbox = Toolbox([*turn.tools, *loaded.server_tools], context.declarations)
     functions, spec = toolbox.offer(turn)

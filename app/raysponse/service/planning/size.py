@@ -1,26 +1,30 @@
 """Sizes in tokens, estimated from a sample. Tokenizing takes about 100 bytes of memory for each byte of text."""
 
+import hashlib
 import random
-import zlib
+import secrets
 from collections.abc import Sequence
 
 from raysponse.core.errors import context_exceeded
+from raysponse.core.limits import MAX_CHARACTERS_PER_TOKEN
 from raysponse.core.request.items import Call, Item, Message, Reasoning, Result, attachments_of, is_medium, text_of
 from raysponse.service.models.served_model import ServedModel
 
 SAMPLES = 64
 SAMPLE_CHARACTERS = 256
 SHORT_CHARACTERS = 4 * SAMPLES * SAMPLE_CHARACTERS  # Shorter text is quick to count exactly.
+SECRET = secrets.token_bytes()
 
 
-def estimate_tokens(text: str, model: ServedModel) -> int:
+def estimate_tokens(text: str, model: ServedModel, key: bytes = SECRET) -> int:
+    """The text and `key` choose the sample, so under a secret key its writer can't tell where we will look."""
     if len(text) < SHORT_CHARACTERS:
         return len(model.prompter.tokenize(text, False))
-    # Seeded by the text, so the same text gets the same estimate, but its writer can't tell where we will look.
-    dice = random.Random(zlib.crc32(text.encode()))
+    dice = random.Random(hashlib.blake2b(text.encode(), key=key).digest())
     starts = (dice.randrange(len(text) - SAMPLE_CHARACTERS) for _ in range(SAMPLES))
     sample = "".join(text[start : start + SAMPLE_CHARACTERS] for start in starts)
-    return len(model.prompter.tokenize(sample, False)) * len(text) // len(sample)
+    estimate = len(model.prompter.tokenize(sample, False)) * len(text) // len(sample)
+    return max(estimate, len(text) // MAX_CHARACTERS_PER_TOKEN)
 
 
 def check_size(text: str, model: ServedModel, max_tokens: int) -> None:

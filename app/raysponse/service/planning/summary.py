@@ -44,7 +44,7 @@ class Summary:
     def render_next(self, cipher: Cipher) -> Rendered:
         """A prompt for as much of the unread as fits. Its answer is the next `text`."""
         length = min(len(self.unread), self._room * MAX_CHARACTERS_PER_TOKEN)
-        estimate = estimate_tokens(self.unread[:length], self._model)
+        estimate = estimate_tokens(self.unread[:length], self._model, key=b"")  # Alike on every ingress.
         length = max(1, length * self._room // max(self._room, estimate))
         while True:
             rendered = self._render(self.unread[:length], cipher)

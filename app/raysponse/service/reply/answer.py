@@ -21,6 +21,7 @@ from raysponse.service.planning.plan import Plan, Planner
 from raysponse.service.planning.summary import Summary
 from raysponse.service.reply.cancellation import Cancellation
 from raysponse.service.reply.generation import Generation
+from raysponse.service.reply.journaled_planner import JournaledPlanner, replay_model_change
 from raysponse.service.reply.monitor import Monitor, Report
 from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal
@@ -50,8 +51,9 @@ class Answer:
     def __init__(
         self,
         pipeline: Pipeline,
-        loaded: LoadedTurn,
+        planner: JournaledPlanner,
         plan: Plan,
+        loaded: LoadedTurn,
         tools: Sequence[ServerTool],
         journal: Journal,
         report: Report,
@@ -62,6 +64,7 @@ class Answer:
         self.plan = plan  # The latest. It changes after tool calls, and when the model's replicas do.
         self._cancellation = cancellation
         self._pipeline = pipeline
+        self._planner = planner
         self._loaded = loaded
         self._journal = journal
         self._report = report
@@ -131,6 +134,7 @@ class Answer:
 
     async def _compact(self, compaction: PendingCompaction) -> list[Event]:
         """Its item appears only once it is whole, since a client may drop all that precedes it."""
+        replay_model_change(self._journal, self.plan.model)
         recorded = self._journal.replay("compaction")
         if not recorded:
             summary = await self._summarize(compaction)
@@ -180,7 +184,7 @@ class Answer:
         output = from_stored([encode_item(item) for item in self._builder.output])
         turn = self._tools.next_turn(self._loaded.turn)
         onward = replace(self._loaded, turn=turn, items=[*self._loaded.items, *output])
-        self.plan = await self._pipeline.planner.plan(onward, model, may_compact=may_compact)
+        self.plan = await self._planner.plan(onward, model, may_compact=may_compact)
         self._is_planned = not self.plan.compaction
 
     async def _generate(self) -> EventBatches:
@@ -203,7 +207,8 @@ class Answer:
 
     async def _run_tools(self) -> EventBatches:
         self._is_planned = False
-        async for events in self._tools.run_pending(lambda: bool(self._cancellation.reason)):
+        unless_cancelled = partial(self._cancellation.wait_for, despite="steered")  # Steering wants a call's result.
+        async for events in self._tools.run_pending(lambda: bool(self._cancellation.reason), unless_cancelled):
             yield events
 
     def _generation(self, plan: Plan, journal: Journal) -> Generation:

@@ -17,6 +17,7 @@ from raysponse.service.output.events import Interruption, TokenLogprob, Usage
 from raysponse.service.output.logprob_alignment import LogprobAligner
 from raysponse.service.planning.plan import Plan
 from raysponse.service.reply.cancellation import Cancellation
+from raysponse.service.reply.journaled_planner import replay_model_change
 from raysponse.service.state.journal import Journal
 
 Send = Callable[[Job], AsyncGenerator[Accepted | Chunk, None]]
@@ -85,6 +86,7 @@ class Generation:
         return opening + deltas
 
     def _replay(self) -> list[Delta]:
+        replay_model_change(self._journal, self._plan.model)
         recorded = self._journal.replay("job")
         if recorded:  # It stands, whatever a change of defaults or of the date has since done to the plan.
             job, self.usage.input_tokens = recorded

@@ -8,28 +8,35 @@ from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import Attachments
+from raysponse.service.planning.plan import Planner
 from raysponse.service.state.journal import Journal
-from raysponse.service.state.persistence import dereference, load_history
+from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.service.tools.mcp_tool import open_mcp_tool
 from raysponse.service.tools.server_tool import ServerTool
-from raysponse.store.database import Database
 
 
 @dataclass
 class Loader:
-    database: Database
+    item_store: ItemStore
+    planner: Planner
     attachments: Attachments
     mcp: McpClient
 
     async def load(self, turn: Turn, model: ServedModel, history: list[Item] | None = None) -> LoadedTurn:
         """`history` is for a caller that remembers the previous response itself."""
         items = await self.attachments.admit(turn.items, turn.tenant, model.prompter.media_kinds)
-        items = await dereference(self.database, turn.tenant, items)
+        items = await self.item_store.dereference(turn.tenant, items)
         conversation_end = None
         if history is None:
-            history, conversation_end = await load_history(self.database, turn)
-        return LoadedTurn(turn, items, secrets.randbits(62), history, conversation_end)
+            history, conversation_end = await self.item_store.history(turn)
+        loaded = LoadedTurn(turn, items, secrets.randbits(62), history, conversation_end)
+        return await self.planner.prune(loaded, model) if history else loaded
+
+    async def reload_history(self, loaded: LoadedTurn, model: ServedModel, response_id: str) -> LoadedTurn:
+        """For a run that is resumed, from its unfinished response."""
+        history = await self.item_store.held_history(loaded.turn.tenant, response_id, len(loaded.items))
+        return await self.planner.prune(replace(loaded, history=history), model)
 
     async def configure(self, loaded: LoadedTurn, journal: Journal) -> tuple[LoadedTurn, list[ServerTool]]:
         """Applies the history's configuration updates, and opens the server tools that the turn then has."""

@@ -22,12 +22,16 @@ from raysponse.service.output.events import Event, Finished, Interruption, KeepA
 from raysponse.service.planning.plan import Plan
 from raysponse.service.reply.answer import Answer, EventBatches, Pipeline
 from raysponse.service.reply.cancellation import Cancellation
+from raysponse.service.reply.journaled_planner import JournaledPlanner
 from raysponse.service.reply.loader import Loader
 from raysponse.service.reply.monitor import Report
 from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import TurnWriter
 from raysponse.store.database import Database
+
+EARLY_START_S = 2.0
+MANY_ITEMS = 100  # Fewer are not worth a thread.
 
 
 @dataclass
@@ -68,17 +72,17 @@ class Reply:
         model: ServedModel,
         *,
         id: str | None = None,
-        start_by: float = math.inf,
+        starts_early: bool = False,
         history: list[Item] | None = None,
         journal: Journal | None = None,
         resumed: Resumed | None = None,
     ) -> None:
-        """At `start_by`, on the monotonic clock, the response starts even if no replica has taken its job."""
+        """With `starts_early`, a job that no replica takes soon starts all the same: clients don't wait for headers."""
         self.id = id or new_id("resp")
         self.turn = turn
         self._context = context
         self._model = model
-        self._start_by = start_by
+        self._start_wait_s = EARLY_START_S if starts_early else math.inf
         self._history = history
         self._journal = journal or Journal()
         self._resumed = resumed
@@ -157,12 +161,17 @@ class Reply:
             await self._stack.enter_async_context(lease)
         loaded = self._resumed.loaded if self._resumed else await context.loader.load(turn, self._model, self._history)
         self.loaded, tools = await context.loader.configure(loaded, self._journal)
-        plan = await context.pipeline.planner.plan(self.loaded, self._model)
-        self.writer = TurnWriter(self.loaded)
+        planner = JournaledPlanner(context.pipeline.planner, self._journal, self._may_wait)
+        plan = await planner.plan(self.loaded, self._model)
+        if len(self.loaded.items) < MANY_ITEMS:
+            self.writer = TurnWriter(self.loaded)
+        else:
+            self.writer = await context.pipeline.planner.pool.run(turn.tenant, TurnWriter, self.loaded)
         self._answer = Answer(
             context.pipeline,
-            self.loaded,
+            planner,
             plan,
+            self.loaded,
             tools,
             self._journal,
             self._report,
@@ -173,8 +182,11 @@ class Reply:
     def _may_refuse(self) -> bool:
         return not (self._started or self._resumed)
 
+    def _may_wait(self) -> bool:
+        return not (self._may_refuse() or self._cancellation.reason)
+
     async def _batches(self) -> EventBatches:
-        first_silence_s = 0 if self._resumed else max(0, self._start_by - time.monotonic())
+        first_silence_s = 0 if self._resumed else self._start_wait_s
         with_heartbeats = keep_alive(self._work(), self._heartbeat, self._context.silence_s, first_silence_s)
         async with aclosing(with_heartbeats):
             async for events in with_heartbeats:

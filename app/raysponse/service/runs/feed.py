@@ -15,13 +15,16 @@ from raysponse.core.errors import ApiError, not_found
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.encoding import as_failed, encode_error
+from raysponse.service.runs.packing import Packer
 from raysponse.service.state.encryption import Cipher
 from raysponse.store import runs
 from raysponse.store.database import Database
 
 WATCH_PERIOD_S = 0.1
 SILENCE_S = 15.0
+BATCH_EVENTS = 256
 PURPOSE = "run"
+OLDER_FAILURE = {"status": 424, "should_retry": False}  # An older format kept a failed run's key only after a call.
 
 
 def seal(value: Any, cipher: Cipher, tenant: str) -> str:
@@ -55,16 +58,17 @@ class Feed:
         self.events: list[JsonDict] = []
         self.is_over = False
         self.error: ApiError | None = None  # Why it can't be followed further here.
-        self.failure: ApiError | None = None  # Why the run failed, if it did so here.
+        self.failure: ApiError | None = None  # Why the run failed.
         self.is_owned = False
         self.followers = 0
         self.streams = 0  # Of the followers, those that want each event at once.
+        self._packer = Packer()
         self._changed = asyncio.Event()
 
     def publish(self, events: Iterable[JsonDict], *, is_over: bool = False) -> None:
         for event in events:
             if event["sequence_number"] == len(self.events):  # An owner and the watcher may both bring one.
-                self.events.append(event)
+                self.events.append(self._packer.unpack(event))
         self.is_over = self.is_over or is_over
         self._changed.set()
         self._changed = asyncio.Event()
@@ -86,11 +90,13 @@ class Feed:
         position = after + 1
         while True:
             changed = self._changed
-            is_over = self.is_over
-            new = self.events[position:]
+            new = self._batch(position)
             position += len(new)
             yield new
-            if is_over:
+            if position < len(self.events):
+                await asyncio.sleep(0)  # A long replay must not stall other streams.
+                continue
+            if self.is_over:
                 break
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), SILENCE_S)
@@ -98,6 +104,12 @@ class Feed:
             yield [encode_error(self.error, len(self.events) - 1)]
         elif self.error:
             yield failure_events(self.events, self.error)
+
+    def _batch(self, start: int) -> list[JsonDict]:
+        """It ends with an event that holds the whole response, since that may be large."""
+        events = self.events[start : start + BATCH_EVENTS]
+        count = next((count for count, event in enumerate(events, 1) if "response" in event), len(events))
+        return events[:count]
 
     async def end(self) -> JsonDict:
         """The response, once it is finished, whether or not it failed."""
@@ -193,3 +205,8 @@ class Feeds:
                 continue
             if events or progress.is_over:
                 feed.publish(events, is_over=progress.is_over)
+            if events and events[-1]["type"] == "response.failed":
+                logged = feed.events[-2]
+                feed.failure = ApiError(
+                    logged["message"], logged["param"], logged["code"], **(progress.failure or OLDER_FAILURE)
+                )

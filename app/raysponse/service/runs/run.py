@@ -14,6 +14,7 @@ from raysponse.core.wire import JsonDict
 from raysponse.service.output.encoding import ResponseEncoder
 from raysponse.service.output.events import Event, Finished, KeepAlive
 from raysponse.service.runs.feed import Feed, seal
+from raysponse.service.runs.packing import Packer
 from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal, Write
 from raysponse.store import runs
@@ -50,23 +51,24 @@ class RunLog(Journal):
         self._cipher = cipher
         self._wake_writer = wake_writer
         self._encoder = ResponseEncoder()
+        self._packer = Packer()
         self._recorded: deque[tuple[str, Any]] = deque()
         self._new_entries: list[tuple[str, Any]] = []
         self._event_count = 0  # Of the reply's own events, less keep-alives.
         self._replayed_count = 0
 
     def resume(self, events: Sequence[JsonDict], journals: Sequence[JsonDict]) -> None:
-        self.feed.publish(events)
+        self.feed.publish(map(self._packer.unpack, events))
         self._recorded += (entry for journal in journals for entry in journal["entries"])
         self._replayed_count = journals[-1]["event_count"]
         self._encoder.next_number = len(events)
 
     @property
-    def is_replaying(self) -> bool:
-        return bool(self._recorded)
+    def next_kind(self) -> str | None:
+        return self._recorded[0][0] if self._recorded else None
 
     def replay(self, kind: str) -> Any:
-        return self._recorded.popleft()[1] if self._recorded and self._recorded[0][0] == kind else None
+        return self._recorded.popleft()[1] if self.next_kind == kind else None
 
     def record(self, kind: str, value: Any) -> None:
         self._new_entries.append((kind, value))
@@ -92,9 +94,8 @@ class RunLog(Journal):
             self._wake_writer()
 
     def row_for(self, event: JsonDict, journal: JsonDict | None = None) -> Unlogged:
-        row = LoggedEvent(
-            self.owner.run_id, event["sequence_number"], self._kept(event), journal and self._kept(journal)
-        )
+        body = self._kept(self._packer.pack(event))
+        row = LoggedEvent(self.owner.run_id, event["sequence_number"], body, journal and self._kept(journal))
         return Unlogged(event, row)
 
     def mark_logged(self, count: int, *, is_over: bool = False) -> None:
@@ -119,7 +120,7 @@ class RunLog(Journal):
 
         async def finish(db: AsyncConnection) -> None:
             rows = [one.row for one in [*self.unlogged, *last]]
-            if not await runs.finish(db, self.owner, rows, frees_key=bool(error and error.should_retry)):
+            if not await runs.finish(db, self.owner, rows, error):
                 raise ApiError("Another server has taken this response over.", status=409)
             if write:
                 await write(db)

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError, server_error, stopping
 from raysponse.core.ids import new_id
+from raysponse.core.limits import MAX_UNFINISHED_RUNS
 from raysponse.core.logs import log_failure
 from raysponse.core.request.turn import Turn
 from raysponse.core.tasks import detach
@@ -20,15 +22,16 @@ from raysponse.service.output.events import Started
 from raysponse.service.reply.reply import Reply, ReplyContext, Resumed
 from raysponse.service.runs.feed import PURPOSE, Feeds, failure_events, unseal
 from raysponse.service.runs.run import RunLog
-from raysponse.service.runs.stored_request import dump_request, load_request
+from raysponse.service.runs.stored_request import dump_request, is_history_held, load_request
 from raysponse.service.runs.writer import ALIVE_S, LogWriter, OwnedRun
 from raysponse.store import responses, runs
-from raysponse.store.runs import FIRST_EPOCH, Idempotency, Owner, TakenRun
+from raysponse.store.runs import FIRST_EPOCH, Idempotency, Owner, StoredRequest, TakenRun
 
 TAKEOVER_PERIOD_S = 1.0
 GRACE_S = 3.0  # After an outage every run has lapsed, so its owner gets this long to show that it lives.
 MAX_EPOCH = 16  # A run may itself be what kills its ingresses.
 ROLLING_DRAIN_S = 300.0
+HAND_BACK_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,23 +42,27 @@ class RunHandle:
 
 
 class Runs:
-    def __init__(self, context: ReplyContext, find_model: Callable[[str | None], ServedModel]) -> None:
+    def __init__(
+        self, context: ReplyContext, find_model: Callable[[str | None], ServedModel], model_names: Collection[str]
+    ) -> None:
         self._context = context
         self._database = context.database
         self._cipher = context.pipeline.cipher
         self._find_model = find_model
+        self._model_names = model_names
         self._writer = LogWriter(self._database)
         self.feeds = Feeds(self._database, self._cipher, self._writer.wake)
         self._tasks: dict[str, asyncio.Task[None]] = {}  # By the run's id.
+        self._unfinished: Counter[str] = Counter()  # By tenant.
         self._taking_over: asyncio.Task[None] | None = None
 
-    async def start(self, turn: Turn, claim: Idempotency | None, start_by: float) -> RunHandle:
+    async def start(self, turn: Turn, claim: Idempotency | None) -> RunHandle:
         """Answers the turn whether or not its client stays, unless a run with its key exists."""
         earlier = await self._earlier_run(turn, claim)
         if earlier:
             return earlier
         try:
-            return await self._start(turn, claim, start_by)
+            return await self._start(turn, claim)
         except ApiError:  # The first attempt may have been under way, and taken the key or filled the conversation.
             earlier = await self._earlier_run(turn, claim)
             if earlier:
@@ -66,8 +73,8 @@ class Runs:
         """The finished response. It raises the error of one that failed."""
         with self.feeds.follow(tenant, id) as feed:
             response = await feed.end()
-        if response["error"]:
-            raise feed.failure or _error_of(feed.events)
+        if feed.failure:
+            raise feed.failure
         return response
 
     async def cancel(self, tenant: str, id: str) -> None:
@@ -94,8 +101,8 @@ class Runs:
         if unfinished:
             await asyncio.wait(unfinished)
         if owners:
-            with suppress(ApiError):  # They lapse by themselves, a little later.
-                await self._database.write(runs.renew, owners, 0)
+            with suppress(ApiError, TimeoutError):  # They lapse by themselves, a little later.
+                await asyncio.wait_for(self._database.write(runs.renew, owners, 0), HAND_BACK_S)
 
     async def _earlier_run(self, turn: Turn, claim: Idempotency | None) -> RunHandle | None:
         if not claim:
@@ -109,12 +116,15 @@ class Runs:
             raise ApiError(message, "Idempotency-Key", "idempotency_key_reused", 422)
         return RunHandle(id, sorted(turn.ignored))
 
-    async def _start(self, turn: Turn, claim: Idempotency | None, start_by: float) -> RunHandle:
+    async def _start(self, turn: Turn, claim: Idempotency | None) -> RunHandle:
         model = self._find_model(turn.model)
+        if self._unfinished[turn.tenant] >= MAX_UNFINISHED_RUNS:
+            message = f"{MAX_UNFINISHED_RUNS} of your background or keyed responses are unfinished. Try again shortly."
+            raise ApiError(message, code="rate_limit_exceeded", status=429)
         id = new_id("resp")
         log = self._new_log(turn.tenant, Owner(id, FIRST_EPOCH))
         log.is_private = not turn.store
-        reply = Reply(self._context, turn, model, id=id, start_by=start_by, journal=log)
+        reply = Reply(self._context, turn, model, id=id, starts_early=True, journal=log)
         begun: asyncio.Future[RunHandle] = asyncio.Future()
 
         async def own() -> None:
@@ -144,10 +154,11 @@ class Runs:
             as_asked = replace(reply.loaded, turn=reply.turn)
             return self._cipher.seal(dump_request(as_asked, reply.writer.input, started), PURPOSE, tenant)
 
-        request = await self._context.pipeline.planner.pool.run(tenant, sealed_request)
+        sealed = await self._context.pipeline.planner.pool.run(tenant, sealed_request)
+        request = StoredRequest(sealed, self._database.app.name, reply.plan.model.name, self._cipher.key_ids[0])
 
         async def begin(db: AsyncConnection) -> None:
-            if not await runs.begin(db, tenant, reply.id, self._database.app.name, request, ALIVE_S, claim):
+            if not await runs.begin(db, tenant, reply.id, request, ALIVE_S, claim):
                 raise ApiError(
                     "A request with this Idempotency-Key has just failed.", "Idempotency-Key", "conflict", 409
                 )
@@ -166,18 +177,22 @@ class Runs:
             await asyncio.sleep(TAKEOVER_PERIOD_S)
 
     async def _take_over_lapsed(self) -> None:
-        app_name = self._database.app.name
-        if not await self._database.read(runs.lapsed, app_name):
+        ours = self._database.app.name, list(self._model_names), self._cipher.key_ids
+        if not await self._database.read(runs.lapsed, *ours):
             return
-        lapsed = await self._database.write(runs.lapsed, app_name)  # As a write, to show that their owners could write.
+        lapsed = await self._database.write(runs.lapsed, *ours)  # As a write, to show that their owners could write.
         await asyncio.sleep(GRACE_S)
         for id, lapsed_at in lapsed.items():
-            if id in self._tasks:
-                continue
-            taken = await self._database.write(runs.take_over, id, lapsed_at, ALIVE_S)
-            if taken:
-                log = self._new_log(taken.tenant, taken.owner)
-                self._spawn(log, partial(self._resume, taken, log))
+            if id not in self._tasks:
+                with suppress(ApiError):  # It has been logged, and must not hold up the other runs.
+                    await self._take_over(id, lapsed_at)
+
+    async def _take_over(self, id: str, lapsed_at: float) -> None:
+        taken = await self._database.write(runs.take_over, id, lapsed_at, ALIVE_S)
+        if taken:
+            log = self._new_log(taken.tenant, taken.owner)
+            self._spawn(log, partial(self._resume, taken, log))
+            self._keep_alive(log, lambda: None)  # There is no reply to cancel yet. Each heartbeat asks again.
 
     async def _resume(self, taken: TakenRun, log: RunLog) -> None:
         error = server_error("The server that ran this response was lost.")
@@ -204,6 +219,9 @@ class Runs:
         journals = [unseal(event.journal, self._cipher, turn.tenant) for event in taken.events if event.journal]
         log.resume(events, journals)
         model = self._find_model(turn.model)
+        if is_history_held(turn):
+            loaded = await self._context.loader.reload_history(resumed.loaded, model, taken.owner.run_id)
+            resumed = replace(resumed, loaded=loaded)
         reply = Reply(self._context, turn, model, id=taken.owner.run_id, journal=log, resumed=resumed)
         self._context.pipeline.monitor.failed_over("ingress", model.name)
         self._keep_alive(log, partial(reply.interrupt, "cancelled"))
@@ -227,9 +245,12 @@ class Runs:
             if not events:
                 await runs.remove(db, tenant, log.owner.run_id)
                 return
+            has_called = _has_called_tools(events)  # A retry would make the calls again.
+            status = 424 if has_called else error.status
+            failure = ApiError(error.message, error.param, error.code, status, should_retry=not has_called)
             last = failure_events(events, error)
             rows = [log.row_for(event).row for event in last]
-            if await runs.finish(db, log.owner, rows, frees_key=not _has_called_tools(events)):
+            if await runs.finish(db, log.owner, rows, failure):
                 await responses.complete(db, tenant, last[-1]["response"])
 
         await self._database.write(fail)
@@ -259,9 +280,11 @@ class Runs:
 
         def forget(_: object) -> None:
             del self._tasks[id]
+            self._unfinished -= Counter([log.feed.tenant])
             self._writer.remove(id)
             self.feeds.disown(log.feed)
 
+        self._unfinished[log.feed.tenant] += 1
         self._tasks[id] = detach(run())
         self._tasks[id].add_done_callback(forget)
 
@@ -270,12 +293,3 @@ def _has_called_tools(events: list[JsonDict]) -> bool:
     return any(
         event["type"] == "response.output_item.added" and event["item"]["type"] == "mcp_call" for event in events
     )
-
-
-def _error_of(events: list[JsonDict]) -> ApiError:
-    """The error of a run that failed on another ingress."""
-    logged = events[-2]
-    if _has_called_tools(events):
-        return ApiError(logged["message"], logged["param"], logged["code"], 424, should_retry=False)
-    status = 500 if logged["code"] == "server_error" else 400
-    return ApiError(logged["message"], logged["param"], logged["code"], status)

@@ -17,8 +17,12 @@ TURN = TypeAdapter(Turn)
 STARTED = TypeAdapter(Started)
 
 
+def is_history_held(turn: Turn) -> bool:
+    """Whether the turn's stored response holds its history. Any other may be deleted or edited while a run goes on."""
+    return turn.store and bool(turn.previous_response_id)
+
+
 def dump_request(loaded: LoadedTurn, stored_input: list[JsonDict], started: Started) -> str:
-    """The history is in it too, since a client may delete or edit that while the run goes on."""
     turn = replace(loaded.turn, model=started.request["model"])
     apart = {"items", "settings", "servers", "arrived"}
     settings = turn.settings.model_dump(mode="json", include=set(Settings.model_fields), exclude_unset=True)
@@ -27,7 +31,7 @@ def dump_request(loaded: LoadedTurn, stored_input: list[JsonDict], started: Star
         "settings": settings,
         "servers": [_with_secrets(server) for server in turn.servers],
         "items": stored_input,
-        "history": [item.wire() for item in loaded.history],
+        "history": [] if is_history_held(turn) else [item.wire() for item in loaded.history],
         "conversation_end": loaded.conversation_end,
         "seed": loaded.seed,
         "started": started,

@@ -1,4 +1,4 @@
-"""What a reply can't work out a second time: its jobs, its tokens and its tools' results."""
+"""What a reply can't work out a second time: its plans, its jobs, its tokens and its tools' results."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -22,8 +22,13 @@ class Journal:
     is_durable = False
 
     @property
+    def next_kind(self) -> str | None:
+        """Of the next recorded value, if one is left."""
+        return None
+
+    @property
     def is_replaying(self) -> bool:
-        return False
+        return self.next_kind is not None
 
     def replay(self, kind: str) -> Any:
         """The next recorded value if it is of this kind, and otherwise None."""

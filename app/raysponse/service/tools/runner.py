@@ -1,8 +1,9 @@
 """Runs one response's calls to server tools. They are held back while the model writes, and then made in order."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pydantic_core import from_json
 
@@ -18,6 +19,10 @@ from raysponse.service.tools.server_tool import ServerTool, ToolCall
 
 MAX_CALLS = 32  # In one response, unless max_tool_calls says otherwise.
 INTERRUPTED = "The server was lost during this call, which may or may not have taken effect. It was not repeated."
+CANCELLED = "The response was cancelled during this call, which may or may not have taken effect."
+
+# Waits for a call, and gives None if the reply is cancelled first.
+Wait = Callable[[Callable[[], Awaitable[JsonDict]]], Awaitable[JsonDict | None]]
 
 
 class ToolRunner:
@@ -67,7 +72,7 @@ class ToolRunner:
                 self._open.is_complete = delta.complete
                 self._open = None
 
-    async def run_pending(self, is_cancelled: Callable[[], bool]) -> AsyncGenerator[list[Event], None]:
+    async def run_pending(self, is_cancelled: Callable[[], bool], wait: Wait) -> AsyncGenerator[list[Event], None]:
         while self.pending:
             tool, call = self.pending.popleft()
             was_begun = self._journal.is_replaying
@@ -77,7 +82,7 @@ class ToolRunner:
                 yield [ItemAdded(item), self._builder.add(item)]
                 continue
             yield [ItemAdded(item)]
-            result = None if is_skipped else await self._result(tool, call, was_begun)
+            result = None if is_skipped else await self._result(tool, call, was_begun, wait)
             yield [self._builder.add(tool.finish(item, call, result))]
             await self._journal.flush()  # Unlike tokens, a result can't be had again.
 
@@ -102,7 +107,7 @@ class ToolRunner:
             return None
         return next((tool for tool in self._tools if tool.handles(delta.name)), None)
 
-    async def _result(self, tool: ServerTool, call: ToolCall, was_begun: bool) -> JsonDict:
+    async def _result(self, tool: ServerTool, call: ToolCall, was_begun: bool, wait: Wait) -> JsonDict:
         self._call_count += 1
         result: JsonDict | None = self._journal.replay("result")
         if result:
@@ -116,7 +121,7 @@ class ToolRunner:
             result = tool.failure(INTERRUPTED)
         else:
             await self._journal.flush()  # A later owner must know that this call was begun.
-            result = await tool.call(call, arguments)
+            result = await wait(partial(tool.call, call, arguments)) or tool.failure(CANCELLED)
         self._journal.record("result", result)
         return result
 

@@ -11,5 +11,8 @@ def upgrade() -> None:
     op.add_column("runs", Column("app_name", Text))
     op.add_column("runs", Column("epoch", Integer))
     op.add_column("runs", Column("request", Text))
+    op.add_column("runs", Column("model", Text))
+    op.add_column("runs", Column("key_id", Text))
+    op.add_column("runs", Column("failure", Text))
     op.add_column("events", Column("journal", Text))
     op.create_index("ix_runs_alive_until", "runs", ["alive_until"])

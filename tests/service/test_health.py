@@ -1,0 +1,34 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from raysponse.service import service
+from raysponse.service.planning.plan import THREADS
+from store.databases import sql
+from support.scripted import wait_until
+
+
+def health(api):
+    return api.http.get(api.http.base_url.join("/health"))
+
+
+def test_a_store_that_does_not_answer_is_unhealthy(api):
+    url = str(api.service.database.url)
+    sql(url, "ALTER TABLE upgrades RENAME TO away")
+    try:
+        reply = health(api)
+    finally:
+        sql(url, "ALTER TABLE away RENAME TO upgrades")
+    assert reply.status_code == 503 and "The store can't be reached." in reply.text
+    assert health(api).status_code == 200
+
+
+def test_an_ingress_whose_threads_are_all_taken_is_unhealthy(api, monkeypatch):
+    monkeypatch.setattr(service, "HEALTH_S", 0.1)
+    taken = threading.Barrier(THREADS + 1)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for tenant in range(THREADS):
+            pool.submit(api.call, api.service.off_loop(str(tenant), taken.wait, 30))
+        wait_until(lambda: taken.n_waiting == THREADS)
+        reply = health(api)
+        taken.wait()
+    assert reply.status_code == 503 and "too busy" in reply.text
