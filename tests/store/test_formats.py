@@ -6,14 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from raysponse.service.runs import runs
+from store.databases import sql
+from support.reciter import Reciter
 from support.scripted import scripted_server
-from support.wire import final_of, read_events
+from support.wire import final_of, outline, read_events
 
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.mark.parametrize("number", [1, 2])
-def test_a_format_opens_whole(tmp_path, number):
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_format_opens_whole(tmp_path, number, monkeypatch):
+    monkeypatch.setattr(runs, "GRACE_S", 600)  # No unfinished run is to write meanwhile.
     then = json.loads((FORMATS / f"{number}.json").read_text())
     ids = then["ids"]
     replies = then["replies"]
@@ -39,3 +43,17 @@ def test_a_format_opens_whole(tmp_path, number):
         reasoning = replies[f"/responses/{ids['sealed']}"]["output"][0]
         sealed = {"type": "reasoning", "encrypted_content": reasoning["encrypted_content"]}
         assert has_in_prompt("Sealed.", input=[{"role": "user", "content": "Hi"}, sealed])
+
+
+def test_an_unfinished_run_of_format_3_is_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "GRACE_S", 0)
+    then = json.loads((FORMATS / "3.json").read_text())
+    id = then["ids"]["unfinished"]
+    url = f"sqlite:///{shutil.copy(FORMATS / '3.db', tmp_path / 'store.db')}"
+    assert sql(url, f"SELECT count(journal) > 10 FROM events WHERE run_id = '{id}'") == [(True,)]
+    sql(url, f"UPDATE runs SET alive_until = 1 WHERE id = '{id}'")  # Whatever this machine's clock says.
+    with scripted_server(tmp_path, runner=Reciter()) as api:
+        response = final_of(list(read_events(api.http.get(f"/responses/{id}?stream=true"))))
+        assert (response["status"], outline(response)) == ("completed", list(map(tuple, then["resumed"])))
+        assert api.http.get(f"/responses/{id}").json() == response
+    assert sql(url, f"SELECT epoch FROM runs WHERE id = '{id}'") == [(2,)]

@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect
 
 from raysponse.core.errors import StartupError
-from raysponse.store import apps
+from raysponse.store import apps, runs
 from raysponse.store.database import parse_url
 from raysponse.store.migrate import SCRIPTS, migrate
 from raysponse.store.schema import FORMAT_TABLE, metadata
@@ -41,7 +41,7 @@ def test_the_migrations_build_the_schema(url):
     using(url, check)
 
 
-def test_rows_of_format_1_are_kept_and_name_no_app(new_store):
+def test_format_1_migrates_to_3_and_its_rows_name_no_app(new_store):
     def make_format_1(connection):
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(SCRIPTS))
@@ -61,8 +61,12 @@ def test_rows_of_format_1_are_kept_and_name_no_app(new_store):
         "INSERT INTO responses (id, tenant, created_at, body) VALUES ('r', '', 1, '{}')",
         f"INSERT INTO items VALUES ('r', 0, '', 'a', 'input', '{sealed % 'aaaaaaaa'}')",
         f"INSERT INTO items VALUES ('r', 1, '', 'a', 'output', '{sealed % 'bbbbbbbb'}')",
+        "INSERT INTO runs (id, tenant, created_at, alive_until, cancel_requested) VALUES ('r', '', 1, 2, false)",
     )
     using(url, migrate)
+    assert sql(url, f"SELECT version_num FROM {FORMAT_TABLE}") == [("3",)]
+    taken = using(url, lambda database: database.write(runs.take_over, "r", 2, 6))
+    assert taken == runs.TakenRun(runs.Owner("r", 2), "", None, None, False, [])
     assert sql(url, "SELECT id, app_id FROM responses") == [("r", None)]
     assert using(url, lambda database: database.read(apps.needed_keys, "any")) == {"bbbbbbbb"}
 
