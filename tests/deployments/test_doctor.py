@@ -62,7 +62,7 @@ SCALES = safetensors.numpy.save({"lm_head.weight_scale": numpy.ones(1, "float32"
 @pytest.mark.parametrize(
     ("file", "content", "sentence"),
     [
-        ("hf_quant_config.json", "{}", "is quantized (it has hf_quant_config.json)"),
+        ("hf_quant_config.json", "{}", "(ModelOpt's settings name no quant_algo)"),
         ("model.safetensors", SCALES, "hold lm_head.weight_scale, which the native engine wouldn't apply"),
         ("model.safetensors", SCALES[:-1], "model.safetensors is truncated"),
         ("model.safetensors", LFS_POINTER, "model.safetensors is a Git LFS pointer"),

@@ -64,8 +64,8 @@ def cast(name, dtype):
         (add(f"{QUERY}.bias"), f"hold {QUERY}.bias, which"),
         (add(f"{QUERY}.lora_A.weight"), f"hold {QUERY}.lora_A.weight, which"),
         (add("model.layers.2.input_layernorm.weight"), "hold model.layers.2.input_layernorm.weight, which"),
-        (cast(f"{QUERY}.weight", torch.float8_e4m3fn), f"is quantized ({QUERY}.weight is F8_E4M3)"),
-        (cast(f"{QUERY}.weight", torch.int8), f"is quantized ({QUERY}.weight is I8)"),
+        (cast(f"{QUERY}.weight", torch.float8_e4m3fn), f"({QUERY}.weight is F8_E4M3, with no scales"),
+        (cast(f"{QUERY}.weight", torch.int8), f"({QUERY}.weight is I8, with no scales"),
         (lambda weights: weights.pop("lm_head.weight"), "lack lm_head.weight"),
         (lambda weights: weights["model.norm.weight"].fill_(torch.nan), "NaN or infinite"),
         (lambda weights: weights[f"{QUERY}.weight"][0].fill_(torch.inf), "NaN or infinite"),
@@ -90,20 +90,9 @@ def test_a_missing_expert_stops_the_start(tmp_path):
     assert "lack part of model.layers.0.mlp.experts.down_proj" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("settings", "evidence"),
-    [
-        ({"quantization_config": {"quant_method": "homemade"}}, "its quant_method is homemade"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "its quant_method is fp8"),
-        ({"quantization": {"bits": 4}}, "its config sets quantization"),
-    ],
-)
-def test_a_quantized_checkpoint_stops_the_start(tmp_path, settings, evidence):
-    (tmp_path / "config.json").write_text(json.dumps(settings))
-    assert refusal(tmp_path) == (
-        f"The checkpoint in {tmp_path} is quantized ({evidence}), and the native engine reads only plain floats: "
-        "serve an unquantized copy, or set `engine: vllm`."
-    )
+def test_an_mlx_checkpoint_stops_the_start(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization": {"bits": 4}}))
+    assert "(its config sets quantization, as MLX does)" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

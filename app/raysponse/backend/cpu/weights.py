@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from raysponse.backend.cpu.packing import WeightFormat, pack, packed_bytes
 from raysponse.backend.cpu.support import head_size
 from raysponse.backend.model.forward import Unsupported
+from raysponse.backend.weights.quantized.detect import quantized_format
 from raysponse.core.model_source import ModelSource
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -165,6 +166,8 @@ class Weights:
 
 def read_weight(source: ModelSource, name: str) -> torch.Tensor:
     """A tensor by the name that transformers' model has for it."""
+    if source.adapter or quantized_format(source):
+        raise Unsupported("the checkpoint is quantized or has an adapter")
     stored = _stored_name(source, name)
     if stored is None:
         raise Unsupported(f"the checkpoint has another name for {name}")

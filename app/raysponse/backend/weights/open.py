@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.files import FileTensor, file_tensors
 from raysponse.backend.weights.gguf.checkpoint import GgufCheckpoint
+from raysponse.backend.weights.lora import LoraCheckpoint
+from raysponse.backend.weights.quantized.detect import is_spare, quantized_format
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from raysponse.backend.weights.weight import Weight
 from raysponse.core.errors import StartupError
@@ -18,17 +20,25 @@ _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16"}
 
 def open_checkpoint(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     """Refuses weights that aren't exactly those of `model`, which may be on the meta device. It reads only headers."""
-    if source.gguf:
-        return GgufCheckpoint(source.gguf, model)
-    return _open_safetensors(source, model)
+    base = GgufCheckpoint(source.gguf, model) if source.gguf else _open_safetensors(source, model)
+    return LoraCheckpoint(base, source.adapter, model) if source.adapter else base
 
 
 def _open_safetensors(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     if not any((source.folder / name).exists() for name in (SINGLE_WEIGHT_FILE, SHARD_INDEX)):
         raise StartupError(f"{source.folder} has neither {SINGLE_WEIGHT_FILE} nor {SHARD_INDEX}.")
     tensors = file_tensors(sorted({stored.file for stored in source.tensors.values()}))
-    weights = {name: Weight.plain(tensor) for name, tensor in tensors.items()}
-    return SafetensorsCheckpoint(source.folder, weights, model, _commonest_float(tensors))
+    quantized = quantized_format(source)
+    decoded = quantized.decode(tensors) if quantized else {}
+    for name in sorted(decoded.keys() & tensors.keys()):
+        raise StartupError(f"The weights in {source.folder} hold {name} both quantized and as it is.")
+    weights = decoded | {name: Weight.plain(tensor) for name, tensor in tensors.items()}
+    description = quantized.name if quantized and decoded else _commonest_float(tensors)
+
+    def can_do_without(name: str) -> bool:
+        return quantized is not None and name in tensors and is_spare(tensors[name])
+
+    return SafetensorsCheckpoint(source.folder, weights, model, description, can_do_without)
 
 
 def _commonest_float(tensors: dict[str, FileTensor]) -> str:

@@ -7,17 +7,20 @@ would load without its scales and write garbage.
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
+from transformers.pytorch_utils import Conv1D
 
 from raysponse.backend.weights.checkpoint import Expert
 from raysponse.backend.weights.files import FLOATS
 from raysponse.backend.weights.matrix import StoredMatrix, as_floats
 from raysponse.backend.weights.names import Converted, ModelNames, OneExpert, Place
+from raysponse.backend.weights.quantized.format import refusal
 from raysponse.backend.weights.weight import Weight, read_into, read_whole
 from raysponse.core.errors import StartupError
 
@@ -25,9 +28,18 @@ from raysponse.core.errors import StartupError
 class SafetensorsCheckpoint:
     """Decoded weights under the model's names. It refuses them unless they are the model's, by name, type and shape."""
 
-    def __init__(self, folder: Path, weights: dict[str, Weight], model: PreTrainedModel, description: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        weights: dict[str, Weight],
+        model: PreTrainedModel,
+        description: str,
+        is_spare: Callable[[str], bool],
+    ) -> None:
+        """`is_spare` tells whether the format can do without a tensor that the model has no place for."""
         self.description = description
         self._folder = folder
+        self._is_spare = is_spare
         self._model = model
         self._names = ModelNames(model)
         self._ties = dict(model.all_tied_weights_keys)
@@ -67,7 +79,7 @@ class SafetensorsCheckpoint:
     def _add(self, stored: str, weight: Weight) -> None:
         place = self._names.place_of(stored)
         if place is None:
-            if self._names.is_unused(stored):
+            if self._names.is_unused(stored) or self._is_spare(stored):
                 return
             raise StartupError(
                 f"The weights in {self._folder} hold {stored}, which the native engine wouldn't apply, so "
@@ -90,10 +102,10 @@ class SafetensorsCheckpoint:
 
     def _check_dtype(self, stored: str, weight: Weight, place: Place) -> None:
         if self._names.state[place.name].is_floating_point() and weight.plain_dtype not in (None, *FLOATS):
-            raise StartupError(
-                f"The checkpoint in {self._folder} is quantized ({stored} is {weight.plain_dtype}), and its config "
-                f"and scales don't say how to decode it: serve another copy, or try `engine: vllm`."
-            )
+            raise refusal(self._folder, f"{stored} is {weight.plain_dtype}, with no scales that its config explains")
+        module = self._model.get_submodule(place.name.rpartition(".")[0])
+        if weight.plain_dtype is None and isinstance(module, Conv1D):  # Quantizers differ on which way it lies.
+            raise refusal(self._folder, f"{stored} belongs to a Conv1D")
 
     def _check_shape(self, stored: str, shape: tuple[int, ...], target: torch.Tensor) -> None:
         if shape != target.shape:
@@ -176,7 +188,7 @@ def _convert(parts: tuple[tuple[Converted, Weight], ...], model: PreTrainedModel
     first = parts[0][0]
     converter = copy.deepcopy(first.converter)
     for place, weight in parts:
-        converter.add_tensor(first.name, first.name, place.pattern, weight.whole)
+        converter.add_tensor(first.name, first.name, place.pattern, weight.whole)  # type: ignore[arg-type]
     made = converter.convert(first.name, model=model, config=model.config)
     return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 

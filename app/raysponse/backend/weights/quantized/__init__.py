@@ -1,0 +1,1 @@
+"""Decodes the quantized formats of safetensors checkpoints."""
