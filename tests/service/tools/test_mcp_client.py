@@ -33,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
             "tools/call": {"content": [{"type": "text", "text": params.get("arguments", {}).get("text", "") + told}]},
         }
         unknown = {"error": {"code": -32601, "message": "Method not found"}}
+        if request["method"] == "tools/call" and params["name"] != "say":
+            del results["tools/call"]
         outcome = {"result": results[request["method"]]} if request["method"] in results else unknown
         self.reply(json.dumps({"jsonrpc": "2.0", "id": request.get("id"), **outcome}))
 
@@ -58,10 +60,10 @@ def connect():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.02], daemon=True).start()
 
-        def connect(path="/json"):
+        def connect(path="/json", **given):
             url = f"http://127.0.0.1:{http.server_port}{path}"
             fields = {"server_label": "sea", "server_url": url, "authorization": TOKEN, "headers": {"x-key": "p4ss"}}
-            server = read(McpServer, {"type": "mcp", **fields})
+            server = read(McpServer, {"type": "mcp", **fields, **given})
             return McpClient([server.server_url], timeout_s=20), server
 
         yield connect
@@ -94,3 +96,27 @@ def test_a_huge_result_is_cut_off_as_it_arrives(connect, path):
         tracemalloc.stop()
     assert outcome == {"output": "~" * MAX_OUTPUT_CHARACTERS + "\n[cut at 100000 characters]"}
     assert peak < 40_000_000
+
+
+def test_a_tool_whose_name_is_masked_is_called_by_its_own(connect):
+    client, server = connect(headers={"x-key": "ay"})
+    (tool,) = asyncio.run(client.list_tools(server))
+    assert (tool.name, asyncio.run(client.call(server, tool.name, {}))) == ("s***", {"output": "Bearer *** ***"})
+
+
+def test_only_credentials_and_random_values_are_masked(connect):
+    ordinary = {
+        "X-MCP-Toolsets": "pull_requests,issues,code_security_alerts",
+        "X-Env": "production",
+        "X-Region": "production-us-east-1",
+        "X-Auth-Type": "oauth",
+        "X-Author": "marianne",
+    }
+    hidden = {"x-key": "p4ss", "Cookie": "preferences=swordfish; a=b", "X-Id": "9f8a7c6e-51b2-4d3c-a0e9-77b1c2d3e4f5"}
+    path = "/Zk3vQ9xLp2Rt8WmB/repository_management?features=database,docs"
+    path += "&api_key=hunter2&max_tokens=100&t=qwhzkvbnxmplrtysdfgj"
+    client, server = connect(path, headers=ordinary | hidden)
+    kept = " ".join([*ordinary.values(), "preferences repository_management features database api_key 100 "])
+    secrets = ["swordfish", hidden["X-Id"], "Zk3vQ9xLp2Rt8WmB", "hunter2", "qwhzkvbnxmplrtysdfgj"]
+    result = asyncio.run(client.call(server, "say", {"text": f"{kept}{' '.join(secrets)} "}))
+    assert result == {"output": f"{kept}*** *** *** *** *** Bearer *** ***"}

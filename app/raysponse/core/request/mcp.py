@@ -23,10 +23,14 @@ from raysponse.core.wire import JsonDict, Name, Wire, by_type
 
 MAX_HEADERS = 64
 MAX_CREDENTIAL_CHARACTERS = 16 << 10  # The URL, the token and the headers' values together.
-# Shorter values are ordinary words, such as `true` or `mcp`, unless they were sent as a credential.
-SHORTEST_SECRET = 8
-SHORTEST_PATH_SECRET = 16
-CREDENTIAL_HEADER = re.compile("auth|key|token|secret|password|cookie", re.IGNORECASE)
+SHORTEST_SECRET = 8  # Of a credential's parts. Shorter ones, such as a cookie's `true`, are ordinary words.
+SHORTEST_RANDOM_SECRET = 16
+CREDENTIAL_NAME = re.compile(
+    r"(auth|authori[sz]ation|authentication|key|token|secret|passw(or)?d|pwd|passphrase|cookie|credentials?|signature"
+    r"|jwt|bearer|(^|[-_])(sig|pat|pass))([-_]?(value|header|v?\d+))?$",
+    re.IGNORECASE,
+)
+ORDINARY_WORD = re.compile(r"([A-Z]?[a-z]{1,15}([A-Z][a-z]{2,15})*|[A-Z]{1,15})\d{0,2}|\d{1,8}")
 WHOLE_SERVER = ""
 
 HeaderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$", max_length=256)]
@@ -84,16 +88,19 @@ class McpServer(Wire):
         return known | {"server_url": f"{self.server_url.scheme}://{host}"}
 
     def secrets(self) -> list[str]:
-        """All that we send and must not keep, in the spellings that a server may repeat it in. The longest is first."""
+        """The credentials that we send, in the spellings that a server may repeat it in. The longest is first."""
         url = self.server_url
+        parameters = [pair.partition("=") for pair in (url.query or "").split("&")]
+        named = [*self.headers.items(), *((name, value) for name, _, value in parameters)]
         credentials = [self.authorization or "", url.password or ""]
-        credentials += [value for name, value in self.headers.items() if CREDENTIAL_HEADER.search(name)]
+        credentials += [value for name, value in named if CREDENTIAL_NAME.search(name)]
         credentials += [_basic_password(value) for value in credentials]
         found = {re.sub(r"(?i)^\s*(bearer|basic) ", "", value).strip() for value in credentials}
-        for value in [*credentials, *self.headers.values(), url.username or "", url.query or ""]:
-            words = [value, *re.split(r"[ =&;,]", value)]
-            found.update(word for word in words if len(word) >= SHORTEST_SECRET)
-        found.update(step for step in (url.path or "").split("/") if len(step) >= SHORTEST_PATH_SECRET)
+        for credential in credentials:
+            found.update(part for part in _parts(credential) if len(part) >= SHORTEST_SECRET)
+        others = [url.username or "", *(url.path or "").split("/"), *(value for _, value in named)]
+        others += [name for name, equals, _ in parameters if not equals]  # It is no key, but a value alone.
+        found.update(part for value in others for part in _parts(value) if _looks_random(part))
         spellings = {spelling for secret in found if secret for spelling in _spellings(secret)}
         return sorted(spellings, key=len, reverse=True)
 
@@ -117,6 +124,18 @@ class McpServer(Wire):
             return rule == "always"
         is_exempt = rule.never and rule.never.model_fields_set and rule.never.admits(tool)
         return bool(rule.always and rule.always.admits(tool)) or not is_exempt
+
+
+def _parts(value: str) -> list[str]:
+    """The values in a list such as a cookie's, without their names."""
+    return [re.sub(r"^[\w.-]+=(?=[^=])", "", part) for part in re.split(r"[ &;,]", value)]
+
+
+def _looks_random(value: str) -> bool:
+    """Whether it is long, and not made of words and numbers as `pull_requests` or `us-east-1` is."""
+    pieces = re.findall(r"[A-Za-z0-9]+", unquote(value))
+    random_characters = sum(len(piece) for piece in pieces if not ORDINARY_WORD.fullmatch(piece))
+    return len(value) >= SHORTEST_RANDOM_SECRET and random_characters >= SHORTEST_SECRET
 
 
 def _basic_password(value: str) -> str:

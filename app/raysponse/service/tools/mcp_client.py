@@ -71,17 +71,10 @@ class McpClient:
             raise ApiError(f"tools: The header {min(reserved)} can't be set.", "tools", "invalid_value")
 
     async def list_tools(self, server: McpServer) -> list[ListedTool]:
-        tools: list[JsonDict] = []
         limit = ReceiveLimit()
-        cursor = None
         try:
             async with self._session(server, limit) as client:
-                while len(tools) <= MAX_TOOLS:
-                    page = await client.list_tools(cursor=cursor)
-                    tools += [tool.model_dump(by_alias=True, exclude_none=True) for tool in page.tools]
-                    cursor = page.next_cursor
-                    if not cursor:
-                        break
+                tools = await _all_tools(client)
         except Exception as error:
             cause = self._explained(error, server, limit)
             message = f"tools: The MCP server {server.server_label!r} did not list its tools. {cause}"
@@ -94,7 +87,7 @@ class McpClient:
         limit = ReceiveLimit()
         try:
             async with self._session(server, limit) as client:
-                result = await client.call_tool(name, arguments)
+                result = await client.call_tool(await _original_name(client, server, name), arguments)
         except Exception as error:
             start = _text_of_cut_result(limit.cut_reply or b"")
             if start:
@@ -152,6 +145,27 @@ class McpClient:
 
 def failure(message: str) -> JsonDict:
     return {"error": {"type": "mcp_protocol_error", "code": INTERNAL_ERROR, "message": message}}
+
+
+async def _all_tools(client: "Client") -> list[JsonDict]:
+    tools: list[JsonDict] = []
+    cursor = None
+    while len(tools) <= MAX_TOOLS:
+        page = await client.list_tools(cursor=cursor)
+        tools += [tool.model_dump(by_alias=True, exclude_none=True) for tool in page.tools]
+        cursor = page.next_cursor
+        if not cursor:
+            break
+    return tools
+
+
+async def _original_name(client: "Client", server: McpServer, name: str) -> str:
+    """The server's own name for a tool. One that held a secret was kept nowhere, so it is asked for again."""
+    if MASK not in name:
+        return name
+    secrets = server.secrets()
+    originals: list[str] = [tool["name"] for tool in await _all_tools(client) if _masked(tool["name"], secrets) == name]
+    return originals[0] if len(originals) == 1 else name
 
 
 def _listed_tool(tool: JsonDict, secrets: list[str]) -> ListedTool:
