@@ -56,8 +56,9 @@ class IngressReplica:
 
         REGISTRY.load(config.plugins, installation.plugins)
         cipher = Cipher(installation.encryption_keys)
-        database = await _open_store(config, installation, cipher)
-        self._config = config
+        names = [name for model in config.models for name in (model.served_name, *model.adapters)]
+        audience = apps.Audience(names, ["", *installation.tenants.values()])  # It may once have had no keys.
+        database = await _open_store(config, installation, cipher, audience)
         self._models = ServedModels(config, models)
         self._service = Service(
             self._models.all,
@@ -71,7 +72,7 @@ class IngressReplica:
         )
         self._app = create_app(self._service, installation.tenants, _browser_policy(config, host))
         self._service.start()
-        detach(keep_house(database, config.retention_days, config.retention_scope, _other_apps_may_start))
+        detach(keep_house(database, audience, config.retention_days, config.retention_scope, _other_apps_may_start))
         gc.freeze()  # A full collection of all that is loaded would stall every stream for 50 ms.
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -79,8 +80,7 @@ class IngressReplica:
 
     async def reconfigure(self, user_config: JsonDict | None) -> None:
         try:
-            wanted = validated(UserConfig, user_config or {}).defaults_for(self._config)
-            self._models.set_defaults(wanted)
+            self._models.set_defaults(validated(UserConfig, user_config or {}))
         except StartupError as error:  # Raising would have Serve stop every ingress replica.
             logger.error("The new user_config was not applied. %s", error)
 
@@ -101,12 +101,14 @@ def listening_host() -> str | None:
     return host
 
 
-async def _open_store(config: AppConfig, installation: Installation, cipher: Cipher) -> Database:
+async def _open_store(
+    config: AppConfig, installation: Installation, cipher: Cipher, audience: apps.Audience
+) -> Database:
     app = App(serve.get_replica_context().app_name, ray.get_runtime_context().get_session_name(), installation.id)
     database = Database(installation.store, app)
     await migrate(database)
     try:
-        await check_keys(database, cipher, installation.lost_key_ids)
+        await check_keys(database, cipher, installation.lost_key_ids, audience)
         await database.write(apps.register, app, config.retention_days, cipher.key_ids[0])
     except ApiError as error:
         raise StartupError(error.message) from None

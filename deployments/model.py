@@ -21,7 +21,7 @@ from .config.placement import Placement
 from .config.schema import ModelConfig
 from .metrics import EngineMetrics
 from .replica import show_logs
-from .served_models import fingerprint_of
+from .served_models import FolderWatch, fingerprint_of
 
 HEARTBEAT_S = 1.0
 
@@ -52,6 +52,7 @@ class ModelReplica:
         # The hub's branch may move on, so an ingress is told the very commit.
         loaded = config.model_dump() | {"revision": source.commit or config.revision}
         self._info = ModelInfo(fingerprint, self._engine.context_tokens, loaded)
+        self._folder = FolderWatch(config, source, fingerprint)
         self._stuck_after_s = config.stuck_after_s
         self._admission = Admission(config.max_requests)
         self._metrics = EngineMetrics(config.served_name)
@@ -94,6 +95,8 @@ class ModelReplica:
     async def check_health(self) -> None:
         self._check_engine()
         self._metrics.record(self._engine.load)
+        if await asyncio.to_thread(self._folder.is_replaced):
+            raise ReplicaLost("The model's folder has another config.json or tokenizer than this replica loaded.")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._engine.load

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 
 from pydantic_core import to_json
 
@@ -15,11 +16,10 @@ from raysponse.core.logs import logger
 from raysponse.core.model_source import ModelSource
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
-from raysponse.service.defaults.resolve import Defaults
 from raysponse.service.models.served_model import Generate, ModelChanged, NoMatchingReplica, ServedModel
 
 from . import remote
-from .config.schema import AppConfig, ModelConfig
+from .config.schema import AppConfig, ModelConfig, UserConfig
 
 PROBE_PERIOD_S = 2.0
 MAX_VERSIONS = 3  # Each holds a tokenizer.
@@ -29,6 +29,39 @@ def fingerprint_of(config: ModelConfig, source: ModelSource) -> str:
     """Names a model's files. An ingress has no weights to read, so their source stands for them."""
     identity = [config.model, source.commit, config.engine, config.adapters, source.description_fingerprint]
     return hashlib.sha256(to_json(identity)).hexdigest()[:16]
+
+
+class FolderWatch:
+    """Tells a replica when its folder has come to hold another model, for which no new ingress could plan its jobs."""
+
+    def __init__(self, config: ModelConfig, source: ModelSource, fingerprint: str) -> None:
+        self._config = config
+        self._source = source
+        self._fingerprint = fingerprint
+        self._unchanged_at: list[tuple[int, int]] | None = None  # The files' sizes and times, to spare hashing them.
+
+    def is_replaced(self) -> bool:
+        """Not while the folder is missing or half written: a new replica could not start then."""
+        if self._source.commit:
+            return False
+        try:
+            stats = [file.stat() for file in sorted(self._source.folder.glob("*.json"))]
+            stamp = [(stat.st_size, stat.st_ctime_ns) for stat in stats]
+            if stamp == self._unchanged_at:
+                return False
+            if fingerprint_of(self._config, ModelSource(self._source.folder)) == self._fingerprint:
+                self._unchanged_at = stamp
+                return False
+            return self._holds_another_model()
+        except (OSError, StartupError):
+            return False
+
+    def _holds_another_model(self) -> bool:
+        if not Path(self._config.model).expanduser().exists():  # Its name must not be tried on the hub.
+            return False
+        source = ModelSource.fetch(self._config.model, weights=True)
+        source.load_tokenizer()
+        return bool(source.config and source.tensors) and fingerprint_of(self._config, source) != self._fingerprint
 
 
 def _no_replicas(job: Job) -> AsyncGenerator[ReplicaMessage, None]:
@@ -69,8 +102,11 @@ class ModelDeployment:
         self._app = app
         self._handle = handle
         self._job_handle = remote.for_jobs(handle)
-        self.configured = self._load(config)  # By adapter, with "" for the base model.
+        source = ModelSource.fetch(config.model, config.revision, weights=False)
+        self.configured = self._load(config, source)  # By adapter, with "" for the base model.
         self._versions = {self.configured[""].fingerprint: self.configured}
+        self._own_defaults = {self.configured[""].fingerprint: config.defaults}  # Of each version's config.
+        self._user_defaults: JsonDict | None = None
         self._loading = asyncio.Lock()
         self._probe: asyncio.Task[bool] | None = None
         self._probed_at = -math.inf
@@ -95,13 +131,21 @@ class ModelDeployment:
             contexts = [info.context_tokens for info in replicas if info.fingerprint == fingerprint]
             for model in models.values() if contexts else ():
                 model.context_tokens = min(model.max_context_tokens, *contexts)
-        return bool(replicas) or self._config.warm_replicas == 0
+        if not replicas:
+            return self._config.warm_replicas == 0
+        if any(info.fingerprint in self._versions for info in replicas):
+            return True
+        return any([await self._version(info) for info in {info.fingerprint: info for info in replicas}.values()])
 
-    async def _model_for(self, info: ModelInfo, adapter: str) -> ServedModel:
+    async def _version(self, info: ModelInfo) -> dict[str, ServedModel]:
+        """The models that plan for this replica, or none if this ingress can't."""
         async with self._loading:
             if info.fingerprint not in self._versions:
                 await self._load_version(info)
-        models = self._versions.get(info.fingerprint, {})
+        return self._versions.get(info.fingerprint, {})
+
+    async def _model_for(self, info: ModelInfo, adapter: str) -> ServedModel:
+        models = await self._version(info)
         for model in models.values():
             model.context_tokens = min(model.context_tokens, info.context_tokens)
         if adapter not in models:
@@ -109,37 +153,61 @@ class ModelDeployment:
         return models[adapter]
 
     async def _load_version(self, info: ModelInfo) -> None:
+        config = ModelConfig.model_validate(info.config)
         try:
-            models = await asyncio.to_thread(self._load, ModelConfig.model_validate(info.config))
+            models = await asyncio.to_thread(self._load_matching, config, info.fingerprint)
         except StartupError as error:
             logger.warning("The files of a replica of %s can't be loaded here. %s", self._config.served_name, error)
             return
+        if not models:
+            return
         if len(self._versions) >= MAX_VERSIONS:
-            del self._versions[list(self._versions)[1]]  # The oldest after the configured one.
-        # A folder's files may have been replaced since the replica read them. Its jobs then wait for a newer one.
-        self._versions[info.fingerprint] = models if models[""].fingerprint == info.fingerprint else {}
+            oldest = list(self._versions)[1]  # After the configured one.
+            del self._versions[oldest]
+            del self._own_defaults[oldest]
+        self._versions[info.fingerprint] = models
+        self._own_defaults[info.fingerprint] = config.defaults
+        self._apply_defaults(info.fingerprint)
 
-    def _load(self, config: ModelConfig) -> dict[str, ServedModel]:
+    def _load_matching(self, config: ModelConfig, fingerprint: str) -> dict[str, ServedModel]:
+        """A folder's files may have been replaced since the replica read them. Its jobs then wait for its successor."""
         source = ModelSource.fetch(config.model, config.revision, weights=False)
+        return self._load(config, source) if fingerprint_of(config, source) == fingerprint else {}
+
+    def _load(self, config: ModelConfig, source: ModelSource) -> dict[str, ServedModel]:
         base = served_model(config, self._app, source, self.generate)
         base.probe = self.probe
         return {"": base} | {name: base.with_adapter(name) for name in config.adapters}
 
-    def set_defaults(self, defaults: Defaults) -> None:
-        for model in self.configured.values():
+    def set_defaults(self, user_defaults: JsonDict | None) -> None:
+        """For every version, also those loaded later. With None, each has the defaults of its own config."""
+        self._user_defaults = user_defaults
+        for fingerprint in self._versions:
+            self._apply_defaults(fingerprint)
+
+    def _apply_defaults(self, fingerprint: str) -> None:
+        models = self._versions[fingerprint]
+        wanted = self._own_defaults[fingerprint] if self._user_defaults is None else self._user_defaults
+        try:
+            defaults = models[""].defaults_from(wanted)
+        except StartupError as error:
+            logger.error("The user_config doesn't suit a replica of %s. %s", self._config.served_name, error)
+            return
+        for model in models.values():
             model.defaults = defaults
 
 
 class ServedModels:
     def __init__(self, app: AppConfig, handles: list[remote.Handle]) -> None:
+        self._app = app
         pairs = zip(app.models, handles, strict=True)
         self._deployments = [ModelDeployment(config, app, handle) for config, handle in pairs]
         models = [model for deployment in self._deployments for model in deployment.configured.values()]
         self.all = sorted(models, key=lambda model: bool(model.adapter))
 
-    def set_defaults(self, wanted: list[JsonDict]) -> None:
-        """For each model of the config. If one is wrong, none is applied."""
-        pairs = list(zip(self._deployments, wanted, strict=True))
-        checked = [deployment.configured[""].defaults_from(own) for deployment, own in pairs]
-        for deployment, defaults in zip(self._deployments, checked, strict=True):
-            deployment.set_defaults(defaults)
+    def set_defaults(self, user_config: UserConfig) -> None:
+        """If one model's are wrong, none are applied."""
+        for deployment, wanted in zip(self._deployments, user_config.defaults_for(self._app), strict=True):
+            deployment.configured[""].defaults_from(wanted)
+        for deployment in self._deployments:
+            deployment.set_defaults(user_config.defaults.get(deployment.configured[""].name))

@@ -10,15 +10,17 @@ from raysponse.service.state.encryption import Cipher, check_keys
 from raysponse.store import apps, conversations
 from raysponse.store.database import App
 from raysponse.store.migrate import migrate
-from store.databases import using
+from store.databases import sql, using
 
-CHAT = App("chat")
+CHAT = App("chat", "a cluster", "our folder")
+SEARCH = App("search", "another cluster", "another folder")
+AUDIENCE = apps.Audience(["capable"], [""])
 
 
-def start(url, *secrets, lost=(), app=CHAT):
+def start(url, *secrets, lost=(), app=CHAT, audience=AUDIENCE):
     async def work(database):
         await migrate(database)
-        await check_keys(database, Cipher(secrets), lost)
+        await check_keys(database, Cipher(secrets), lost, audience)
         await database.write(apps.register, app, None, Cipher(secrets).key_ids[0])
 
     using(url, work, app)
@@ -39,13 +41,38 @@ def test_a_key_is_needed_for_as_long_as_an_item_under_it_is_stored(url):
         start(url, "new")
     start(url, "new", "old")
     start(url, "new", lost=[old_id])
-    start(url, "another app's", app=App("search"))
+    start(url, "another app's", app=SEARCH)
+    with pytest.raises(StartupError, match=old_id):
+        start(url, "new", app=App("renamed", "a later cluster", "our folder"))
     using(url, lambda database: database.write(conversations.remove, "", id))
     start(url, "new")
 
 
+def format_1(folder):
+    return f"sqlite:///{shutil.copy(Path(__file__).with_name('formats') / '1.db', folder)}"
+
+
 def test_format_1_needs_the_key_of_its_sealed_items(tmp_path):
-    url = f"sqlite:///{shutil.copy(Path(__file__).with_name('formats') / '1.db', tmp_path)}"
+    url = format_1(tmp_path)
     with pytest.raises(StartupError, match="encryption key that this server lacks"):
         start(url, "new")
     start(url, "a key for tests")
+    start(url, "another app's", app=SEARCH)
+    with pytest.raises(StartupError, match="encryption key that this server lacks"):
+        start(url, "new")
+
+
+def test_format_1_s_key_is_not_asked_of_an_app_that_serves_other_models(tmp_path):
+    url = format_1(tmp_path)
+    start(url, "another app's", app=SEARCH, audience=apps.Audience(["other"], [""]))
+    assert sql(url, "SELECT name FROM apps") == [("search",)]
+
+
+def test_two_apps_of_format_1_each_start_with_their_own_key(url):
+    for secret in ("one", "two"):
+        store_sealed(url, secret)
+        sql(url, f"INSERT INTO encryption_keys VALUES ('{Cipher([secret]).key_ids[0]}', '')")
+    with pytest.raises(StartupError, match="encryption key that this server lacks"):
+        start(url, "new")
+    start(url, "one")
+    start(url, "two", app=SEARCH)

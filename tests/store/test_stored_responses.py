@@ -6,8 +6,9 @@ import pytest
 from openai.types.responses import ResponseItem
 from pydantic import TypeAdapter
 
-from raysponse.service.state.retention import DAY_S, sweep
+from raysponse.service.state.retention import DAY_S, Sweeper
 from raysponse.store import items
+from raysponse.store.apps import Audience
 from store.databases import row_counts, sql, using
 from support.scripted import scripted_server, wait_until
 from support.wire import TIDE, final_of, refusal
@@ -150,9 +151,9 @@ def test_retention(one, url):
     sql(url, f"UPDATE responses SET created_at = {then} WHERE id != '{young}'", f"UPDATE runs SET created_at = {then}")
     sql(url, f"UPDATE conversations SET updated_at = {then}")
     for days in (None, 4):
-        using(url, lambda database, days=days: sweep(database, days))
+        using(url, lambda database, days=days: Sweeper(database, Audience([], []), days, "app").sweep())
         assert row_counts(url) == {"responses": 3, "conversations": 1, "items": 7}
-    using(url, lambda database: sweep(database, 2))
+    using(url, lambda database: Sweeper(database, Audience([], []), 2, "app").sweep())
     assert row_counts(url) == {"responses": 2, "items": 4}
     assert one.http.get(f"/responses/{old}").status_code == 404
     assert "note 0." in prompt(one, previous_response_id=young)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sqlalchemy import Column, ColumnElement, Table, select, update
+from sqlalchemy import JSON, Column, ColumnElement, Table, Text, cast, func, select, type_coerce, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -24,6 +24,23 @@ class AppRecord:
     retention_days: float | None
     started_at: float
     seen_at: float
+
+
+@dataclass(frozen=True)
+class Audience:
+    """The models that an app serves, and its tenants. It can have written no response for any other."""
+
+    models: Collection[str]
+    tenants: Collection[str]
+
+    def covers_response(self, db: AsyncConnection) -> ColumnElement[bool]:
+        """A response that is deleted has no body, and so is covered whatever its model was."""
+        if db.dialect.name == "sqlite":
+            model = func.json_extract(responses.c.body, "$.model", type_=Text)
+        else:  # PostgreSQL reads no JSON that spells a NUL.
+            body = func.replace(type_coerce(responses.c.body, Text), r"\u0000", r"\u0001")
+            model = func.json_extract_path_text(cast(body, JSON), "model", type_=Text)
+        return responses.c.tenant.in_(self.tenants) & (model.is_(None) | model.in_(self.models))
 
 
 def upsert(db: AsyncConnection, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -65,8 +82,46 @@ async def has_older_writer(db: AsyncConnection) -> bool:
     return bool(await db.scalar(select(response.exists() | conversation.exists())))
 
 
-async def needed_keys(db: AsyncConnection, app_name: str) -> set[str]:
-    """The ids of this app's keys under which the store still holds an item."""
+async def wrote_for_others(db: AsyncConnection, writer: str | None, audience: Audience) -> bool:
+    """Whether some of this writer's rows are for another model or tenant, which shows that it was another app."""
+    response = select(responses.c.id).where(is_among(responses.c.app_id, [writer]), ~audience.covers_response(db))
+    conversation = select(conversations.c.id).where(
+        is_among(conversations.c.app_id, [writer]), conversations.c.tenant.not_in(audience.tenants)
+    )
+    return bool(await db.scalar(select(response.exists() | conversation.exists())))
+
+
+async def responses_for(
+    db: AsyncConnection, writer: str | None, audience: Audience, period: tuple[float, float]
+) -> list[str]:
+    """The ids of this writer's responses for that audience, from a period that excludes its end."""
+    query = select(responses.c.id).where(
+        is_among(responses.c.app_id, [writer]),
+        responses.c.created_at >= int(period[0]),
+        responses.c.created_at < int(period[1]),
+        responses.c.body.is_not(None),
+        audience.covers_response(db),
+    )
+    return list(await db.scalars(query))
+
+
+async def needed_keys(db: AsyncConnection, app: App) -> set[str]:
+    """The ids of the keys of this app's name or data folder, under which the store still holds an item."""
+    earlier_names = select(apps.c.name).where(apps.c.installation_id == app.installation_id)
+    is_ours = (encryption_keys.c.app_name == app.name) | encryption_keys.c.app_name.in_(earlier_names)
     is_in_use = select(items.c.key_id).where(items.c.key_id == encryption_keys.c.id).exists()
-    query = select(encryption_keys.c.id).where(encryption_keys.c.app_name.in_([app_name, ""]), is_in_use)
-    return set(await db.scalars(query))
+    return set(await db.scalars(select(encryption_keys.c.id).where(is_ours, is_in_use)))
+
+
+async def unnamed_keys(db: AsyncConnection, audience: Audience) -> tuple[set[str], set[str]]:
+    """The ids of format 1's keys, and of those among them that no app has claimed and this one may have used."""
+    unnamed = select(encryption_keys.c.id).where(encryption_keys.c.app_name == "")
+    claimed = select(encryption_keys.c.id).where(encryption_keys.c.app_name != "")
+    is_for_others = select(responses.c.id).where(responses.c.id == items.c.owner_id, ~audience.covers_response(db))
+    used = select(items.c.key_id).where(
+        items.c.key_id.in_(unnamed),
+        items.c.key_id.not_in(claimed),
+        items.c.tenant.in_(audience.tenants),
+        ~is_for_others.exists(),
+    )
+    return set(await db.scalars(unnamed)), set(await db.scalars(used.distinct()))

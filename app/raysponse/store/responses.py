@@ -1,7 +1,7 @@
 """Responses. Each holds only its own items and names its parent, so a chain costs space linear in its length."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, bindparam, delete, func, insert, literal, select, update
@@ -119,6 +119,13 @@ async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
         await db.execute(delete(responses).where(responses.c.id == id))
         await items.clear(db, id)
         id = row.parent_id
+
+
+async def lock_existing(db: AsyncConnection, ids: Collection[str]) -> list[tuple[str, str]]:
+    """The tenants and ids of those that are still stored, which this transaction then has to itself."""
+    query = select(responses.c.tenant, responses.c.id).where(responses.c.id.in_(ids), responses.c.body.is_not(None))
+    rows = await db.execute(query.with_for_update(skip_locked=True))
+    return [(tenant, id) for tenant, id in rows]
 
 
 async def written_before(db: AsyncConnection, writers: Writers, before: float, limit: int) -> list[tuple[str, str]]:

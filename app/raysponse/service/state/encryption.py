@@ -43,9 +43,14 @@ class Cipher:
         return plain.decode()
 
 
-async def check_keys(database: Database, cipher: Cipher, lost_key_ids: Collection[str]) -> None:
+async def check_keys(
+    database: Database, cipher: Cipher, lost_key_ids: Collection[str], audience: apps.Audience
+) -> None:
     """Stop the start if the store holds items that this app encrypted under a key that it no longer has."""
-    needed = await database.read(apps.needed_keys, database.app.name)
+    needed = await database.read(apps.needed_keys, database.app)
+    unnamed, perhaps_ours = await database.read(apps.unnamed_keys, audience)
+    if unnamed.isdisjoint(cipher.key_ids):  # An app that has one of format 1's keys has kept its own.
+        needed |= perhaps_ours
     missing = sorted(needed - {*cipher.key_ids, *lost_key_ids})
     if missing:
         raise StartupError(

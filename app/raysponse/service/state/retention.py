@@ -9,14 +9,14 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import ApiError
 from raysponse.core.logs import log_failure
 from raysponse.store import apps, conversations, responses, runs
-from raysponse.store.apps import AppRecord, Writers
+from raysponse.store.apps import AppRecord, Audience, Writers
 from raysponse.store.database import Database
 
 DAY_S = 86_400
@@ -29,15 +29,20 @@ Scope = Literal["app", "store"]
 
 
 async def keep_house(
-    database: Database, retention_days: float | None, scope: Scope, others_may_start: Callable[[], Awaitable[bool]]
+    database: Database,
+    audience: Audience,
+    retention_days: float | None,
+    scope: Scope,
+    others_may_start: Callable[[], Awaitable[bool]],
 ) -> None:
     """Runs until it is cancelled. `others_may_start` says whether an app may be on its way to this store."""
+    sweeper = Sweeper(database, audience, retention_days, scope)
 
     async def report() -> None:
         await database.write(apps.report)
 
     async def expire() -> None:
-        await sweep(database, retention_days, scope, bool(retention_days) and await others_may_start())
+        await sweeper.sweep(bool(retention_days) and await others_may_start())
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_repeat(report, REPORT_PERIOD_S))
@@ -45,50 +50,85 @@ async def keep_house(
         tasks.create_task(_repeat(expire, SWEEP_PERIOD_S))
 
 
-async def sweep(
-    database: Database, retention_days: float | None, scope: Scope = "app", others_may_start: bool = False
-) -> None:
-    """Delete what has expired."""
-    while await database.write(runs.expire, time.time() - DAY_S, BATCH):
-        pass
-    if not retention_days:
-        return
-    lifetimes = await _lifetimes(database, retention_days, scope, others_may_start)
-    for days in set(lifetimes.values()) - {math.inf}:
-        writers = [writer for writer, lifetime in lifetimes.items() if lifetime <= days]
-        for expire in (_expire_responses, conversations.expire):
-            while await database.write(expire, writers, time.time() - days * DAY_S, BATCH):
-                pass
+class Lifetime(NamedTuple):
+    """After how many days this app may delete a writer's rows."""
+
+    of_any: float
+    of_own: float  # Of those that this app could have written itself.
 
 
-async def _lifetimes(
-    database: Database, retention_days: float, scope: Scope, others_may_start: bool
-) -> dict[str | None, float]:
-    """For each writer, after how many days this app may delete its rows."""
-    records = await database.read(apps.every)
-    if scope == "store":
-        return dict.fromkeys([None, database.app.id, *(record.id for record in records)], retention_days)
+class Sweeper:
+    """Deletes what has expired.
 
-    lifetimes: dict[str | None, float] = {database.app.id: retention_days}
-    own = next((record for record in records if record.id == database.app.id), None)
-    if not own or own.seen_at - own.started_at < SETTLING_S:
+    A writer that only seems to be this app may be another, as two default apps on one machine are alike. If it wrote
+    for other models or tenants, only its responses for this app's expire. Its conversations name no model, and stay.
+    """
+
+    def __init__(self, database: Database, audience: Audience, retention_days: float | None, scope: Scope) -> None:
+        self._database = database
+        self._audience = audience
+        self._retention_days = retention_days
+        self._scope = scope
+        # These spare reading the same bodies in every sweep. The writers that they are about have stopped.
+        self._wrote_for_others: dict[str | None, bool] = {}
+        self._sifted_until: dict[str | None, float] = {}
+
+    async def sweep(self, others_may_start: bool = False) -> None:
+        database = self._database
+        while await database.write(runs.expire, time.time() - DAY_S, BATCH):
+            pass
+        if not self._retention_days:
+            return
+        lifetimes: dict[str | None, float] = {}
+        for writer, lifetime in (await self._lifetimes(self._retention_days, others_may_start)).items():
+            lifetimes[writer] = lifetime.of_own
+            if lifetime.of_own < lifetime.of_any and await self._is_mixed(writer):
+                lifetimes[writer] = lifetime.of_any
+                await self._expire_own_responses(writer, time.time() - lifetime.of_own * DAY_S)
+        for days in set(lifetimes.values()) - {math.inf}:
+            writers = [writer for writer, longest in lifetimes.items() if longest <= days]
+            for expire in (_expire_responses, conversations.expire):
+                while await database.write(expire, writers, time.time() - days * DAY_S, BATCH):
+                    pass
+
+    async def _is_mixed(self, writer: str | None) -> bool:
+        if writer not in self._wrote_for_others:
+            self._wrote_for_others[writer] = await self._database.read(apps.wrote_for_others, writer, self._audience)
+        return self._wrote_for_others[writer]
+
+    async def _expire_own_responses(self, writer: str | None, before: float) -> None:
+        period = (self._sifted_until.get(writer, 0), before)
+        ids = await self._database.read(apps.responses_for, writer, self._audience, period)
+        for start in range(0, len(ids), BATCH):
+            await self._database.write(_remove_responses, ids[start : start + BATCH])
+        if not ids:  # Otherwise some may have been locked, and are left for the next sweep.
+            self._sifted_until[writer] = before
+
+    async def _lifetimes(self, days: float, others_may_start: bool) -> dict[str | None, Lifetime]:
+        database = self._database
+        records = await database.read(apps.every)
+        lifetimes: dict[str | None, Lifetime] = {database.app.id: Lifetime(days, days)}
+        if self._scope == "store":
+            return lifetimes | dict.fromkeys([None, *(record.id for record in records)], Lifetime(days, days))
+        own = next((record for record in records if record.id == database.app.id), None)
+        if not own or own.seen_at - own.started_at < SETTLING_S:
+            return lifetimes
+
+        starts = _starts_of(own, records)
+        for record in records:
+            agreed = max(days, record.retention_days or math.inf)
+            if record.name != own.name:
+                lifetimes[record.id] = Lifetime(math.inf, math.inf)
+            elif record != own:  # If it may be another app, both must agree.
+                lifetimes[record.id] = Lifetime(agreed, days if record in starts else agreed)
+        if not others_may_start and not await database.read(apps.has_older_writer):
+            # Any of them may have written the rows that name no app, and so may an app that has not been upgraded.
+            lifetimes[None] = Lifetime(math.inf, max(lifetime.of_own for lifetime in lifetimes.values()))
         return lifetimes
-
-    starts = _starts_of(own, records)
-    for record in records:
-        if record in starts:
-            lifetimes[record.id] = retention_days
-        elif record.name == own.name:  # It may be this app or another, so both must agree.
-            lifetimes[record.id] = max(retention_days, record.retention_days or math.inf)
-        else:
-            lifetimes[record.id] = math.inf
-    if not others_may_start and not await database.read(apps.has_older_writer):
-        lifetimes[None] = max(lifetimes.values())  # Any of them may have written the rows that name no app.
-    return lifetimes
 
 
 def _starts_of(own: AppRecord, records: list[AppRecord]) -> list[AppRecord]:
-    """The starts that are surely this app's: those of its name and data folder, unless two of them ran at once."""
+    """The starts that seem to be this app's: those of its name and data folder, unless two of them ran at once."""
     alike = [record for record in records if (record.name, record.installation_id) == (own.name, own.installation_id)]
     if any(earlier.seen_at > later.started_at for earlier, later in pairwise(alike)):
         return [own]
@@ -96,7 +136,14 @@ def _starts_of(own: AppRecord, records: list[AppRecord]) -> list[AppRecord]:
 
 
 async def _expire_responses(db: AsyncConnection, writers: Writers, before: float, limit: int) -> int:
-    expired = await responses.written_before(db, writers, before, limit)
+    return await _remove(db, await responses.written_before(db, writers, before, limit))
+
+
+async def _remove_responses(db: AsyncConnection, ids: list[str]) -> int:
+    return await _remove(db, await responses.lock_existing(db, ids))
+
+
+async def _remove(db: AsyncConnection, expired: list[tuple[str, str]]) -> int:
     for tenant, id in expired:
         await runs.remove(db, tenant, id)  # Its events repeat its text.
         await responses.remove(db, tenant, id)
