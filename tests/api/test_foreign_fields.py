@@ -13,6 +13,7 @@ from support.wire import TIDE, refusal
 
 ASK = {"role": "user", "content": "Count."}
 BEGUN = {"role": "assistant", "content": "one, two,"}
+BODIES = {"/responses": {}, "/chat/completions": {"messages": [ASK]}, "/completions": {"prompt": "Hi"}}
 SCHEMA = {"type": "string"}
 GBNF = '# A comment.\nroot ::= "aye"'
 LARK = 'start: "::="'
@@ -95,7 +96,7 @@ def test_what_cannot_be_honoured_is_refused(api, fields, param):
 
 @pytest.mark.parametrize("path", ["/responses", "/chat/completions", "/completions"])
 def test_an_unsupported_field_is_refused_only_when_it_asks_for_something(api, path):
-    body = {"/responses": {}, "/chat/completions": {"messages": [ASK]}, "/completions": {"prompt": "Hi"}}[path]
+    body = BODIES[path]
     neutral = {name: values[0] for name, values in UNSUPPORTED.items() if values}
     assert api.post(path, **body, **neutral).status_code == 200
     for name, value in {"min_tokens": 5, "bad_words": ["a"], "use_beam_search": True, "lora": [{"id": 0}]}.items():
@@ -128,3 +129,61 @@ def test_a_continuation_repeats_nothing_of_the_prefill(api, prefill, written):
     messages = [ASK, {"role": "assistant", "content": prefill}]
     reply = chat(api, messages=messages, continue_final_message=True, tools=[TIDE])
     assert (reply.json()["choices"][0]["message"]["content"] or "") == written
+
+
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"system": "Be brief."}, "system"),
+        ({"format": "json"}, "format"),
+        ({"guided_decoding": {"choice": ["a"]}}, "guided_decoding"),
+        ({"sampling_params": {"max_new_tokens": 2}}, "sampling_params"),
+        ({"options": {"num_ctx": 9, "stop": ["a"]}}, "options.stop"),
+    ],
+)
+def test_fields_of_other_apis_are_refused_on_every_route(api, path, fields, param):
+    assert refusal(api.post(path, **BODIES[path], **fields)) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/chat/completions", {"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ("/chat/completions", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("/chat/completions", {"messages": [ASK | {"prefix": True}]}, "messages[0].prefix"),
+        ("/completions", {"instructions": "Be brief."}, "instructions"),
+        ("/completions", {"messages": [ASK]}, "messages"),
+        ("/responses", {"messages": [ASK]}, "messages"),
+    ],
+)
+def test_another_route_s_fields_are_refused(api, path, fields, param):
+    assert refusal(api.post(path, **BODIES[path] | fields)) == (400, param)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_other_names_for_the_length_and_the_stops(api, path):
+    api.create(path, **BODIES[path], max_new_tokens=2, stop_sequences=["l"])
+    assert (api.runner.job.max_tokens, api.runner.job.stop) == (2, ("l",))
+
+
+@pytest.mark.parametrize("flag", ["prefix", "partial"])
+def test_a_flag_on_the_last_message_continues_it(flag):
+    messages = [ASK, BEGUN | {flag: True}]
+    for turn in (chat_turn(messages=messages), responses_turn(input=messages)):
+        assert (turn.settings.prefill_assistant, len(turn.items), turn.ignored) == ("one, two,", 1, frozenset())
+
+
+def test_llama_cpp_s_unsigned_seed_is_random(api):
+    seeds = set()
+    for _ in range(2):
+        api.create(seed=4294967295)
+        seeds.add(api.runner.job.seed)
+    assert len(seeds) == 2
+
+
+@pytest.mark.parametrize(("skips", "text"), [(True, "ab"), (False, "a<|im_start|>b")])
+def test_special_tokens_are_skipped_on_request(api, skips, text):
+    api.say("a<|im_start|>b")
+    assert chat(api, skip_special_tokens=skips).json()["choices"][0]["message"]["content"] == text
+    assert api.create("/completions", prompt="Hi", skip_special_tokens=skips)["choices"][0]["text"] == text

@@ -27,10 +27,21 @@ def test_messages_are_tokenized_as_the_model_gets_them(api):
     [
         ("/tokenize", {}, (400, "prompt")),
         ("/tokenize", {"prompt": "Hi", "model": "other"}, (404, "model")),
-        ("/tokenize", {"prompt": "x" * 600_000}, (400, "input")),
+        ("/tokenize", {"prompt": "x" * 600_000}, (400, "prompt")),
         ("/detokenize", {"tokens": [10**6]}, (400, "tokens")),
         ("/detokenize", {"tokens": [-1]}, (400, "tokens")),
     ],
 )
 def test_bad_input_is_named(api, path, fields, refused):
     assert refusal(post(api, path, **fields)) == refused
+
+
+def test_the_context_is_that_of_the_replicas(api, monkeypatch):
+    model = api.service.model(None)
+
+    async def probe():
+        monkeypatch.setattr(model, "context_tokens", 512)
+        return True
+
+    monkeypatch.setattr(model, "probe", probe)
+    assert post(api, "/tokenize", prompt="Hi").json()["max_model_len"] == 512

@@ -1,5 +1,7 @@
 """POST /tokenize and /detokenize, as vLLM and llama.cpp have them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from pydantic import AliasChoices, Field
 from raysponse.api.completions.chat_body import ChatBody
 from raysponse.api.transport.body_limits import read_body
 from raysponse.api.transport.http import ignored_header, json_reply, service_of, tenant_of
+from raysponse.core.errors import ApiError
 from raysponse.core.limits import MAX_TOKENS_TO_COUNT
 from raysponse.core.wire import JsonDict, Name, Wire, read, refuse
 
@@ -44,7 +47,9 @@ async def tokenize(request: Request) -> Response:
     else:
         # Each server's own default: vLLM adds them, and llama.cpp doesn't.
         adds_special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        tokens = await service.tokenize(model, tenant_of(request), text, adds_special)
+        await model.probe()  # Its replicas may allow less context than the model states.
+        with _errors_naming("content" if body.prompt is None else "prompt"):
+            tokens = await service.tokenize(model, tenant_of(request), text, adds_special)
         ignored = list(body.ignored())
     texts = [model.prompter.token_text(token) for token in tokens] if body.return_token_strs else None
     reply = {"count": len(tokens), "max_model_len": model.context_tokens, "tokens": tokens, "token_strs": texts}
@@ -58,6 +63,18 @@ async def detokenize(request: Request) -> Response:
     body = await read_body(DetokenizeBody, request)
     text = await service.detokenize(service.model(body.model), tenant_of(request), body.tokens)
     return json_reply({"prompt": text, "content": text}, headers=ignored_header(body.ignored()))
+
+
+@contextmanager
+def _errors_naming(param: str) -> Iterator[None]:
+    """The service calls any text `input`."""
+    try:
+        yield
+    except ApiError as error:
+        if error.param != "input":
+            raise
+        message = error.message.replace("input: ", f"{param}: ", 1)
+        raise ApiError(message, param, error.code, error.status, error.should_retry) from None
 
 
 async def _tokenize_chat(request: Request, data: JsonDict) -> tuple[list[int], list[str]]:

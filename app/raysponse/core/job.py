@@ -69,6 +69,17 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
+class CallMarkup:
+    """The spelling that the engine needs to tell when the model is writing a call, where stop strings don't count."""
+
+    openers: tuple[str, ...]
+    closers: tuple[str, ...]  # With none, calls run to the output's end.
+    marker_tokens: dict[str, int]  # The markers that are one token.
+    unmarked: str = ""  # A regex that finds a call which has no opener.
+    is_open: bool = False  # The prompt has opened a call.
+
+
+@dataclass(frozen=True, slots=True)
 class ConstraintSpec:
     grammar: str | None = None  # For llguidance. It spans the whole output, and leaves the reasoning's words free.
     budget: Budget | None = None
@@ -89,6 +100,9 @@ class Job:
     ignore_eos: bool = False  # Bans the end tokens.
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()  # Each ends the answer as a stop string does, and is not shown.
+    is_parsed: bool = True  # If not, all of the output is the answer, and stops count in its reasoning too.
+    calls: CallMarkup | None = None  # For a job that has stops and may call tools.
+    hidden_tokens: frozenset[int] = frozenset()  # They count for stops, and leave with no text.
     tenant: str = ""  # Cached prefixes are shared within a tenant only.
     constraints: ConstraintSpec = ConstraintSpec()
     top_logprobs: int | None = None  # None asks for no logprobs at all.

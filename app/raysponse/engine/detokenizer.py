@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from raysponse.core.job import Budget, Piece
+from raysponse.core.job import Budget, CallMarkup, Piece
+from raysponse.engine.calls import CallTracker
 from raysponse.engine.interface import Sampled
 from raysponse.engine.reasoning import Phase, ReasoningTracker
 
@@ -16,7 +17,7 @@ class Detokenizer:
     """Turns tokens into pieces of text, and finds where the text stops.
 
     It holds back whole pieces while they may begin a stop string, so text never leaves without its token.
-    `budget` spells the model's reasoning. Without one, all of the output is the answer.
+    `budget` spells the model's reasoning, and `calls` its calls. Without them, all of the output is the answer.
     """
 
     def __init__(
@@ -27,12 +28,14 @@ class Detokenizer:
         resumed: Sequence[int] = (),
         stop_tokens: Collection[int] = (),
         budget: Budget | None = None,
+        calls: CallMarkup | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
         self._stop_tokens = stop_tokens
         self._can_stop = bool(stop or stop_tokens)
         self._reasoning = ReasoningTracker(budget, tokenizer, prompt) if budget and self._can_stop else None
+        self._calls = CallTracker(calls) if calls and self._can_stop else None
         self._stream = DecodeStream(list(prompt[-CONTEXT_TOKENS:]), skip_special_tokens=False)
         self._held: list[Piece] = []
         self.stopped = False
@@ -44,6 +47,7 @@ class Detokenizer:
     def add(self, sampled: Sampled) -> list[Piece]:
         """The pieces that can leave now."""
         was_answering = self._reasoning is None or self._reasoning.phase is Phase.ANSWER
+        was_answering &= not (self._calls and self._calls.in_call)
         piece = Piece(self._decode(sampled.token), sampled.token, sampled.logprobs, sampled.mu)
         if not self._can_stop:
             return [piece]
@@ -52,29 +56,47 @@ class Detokenizer:
         if was_answering and sampled.token in self._stop_tokens:
             self._stop_at(len(text) - len(piece.text), None)
             return self.flush()
-        answer_start = max(0, len(text) - self._reasoning.answer_length) if self._reasoning else 0
-        self._find_stop(text, answer_start)
+        answer_start = max(self._after_reasoning(text), self._after_calls(text))
+        decided = text[: max(0, len(text) - self._calls.undecided_length)] if self._calls else text
+        self._find_stop(decided, answer_start)
         if self.stopped:
             return self.flush()
         safe = len(text) - self._reasoning.undecided_length if self._reasoning else len(text)
+        safe = min(safe, len(decided))
         for stop in self._stop:
-            safe = min(safe, _partial_start(text, stop, answer_start))
+            safe = min(safe, _partial_start(decided, stop, answer_start))
         return self._release(safe)
 
     def flush(self) -> list[Piece]:
         """All that is held back, once the output has ended. What could have become a marker is the answer after all."""
-        if self._reasoning and not self.stopped:
+        if not self.stopped:
             text = self._held_text()
-            self._find_stop(text, max(0, len(text) - self._reasoning.undecided_length))
+            undecided = self._reasoning.undecided_length if self._reasoning else 0
+            self._find_stop(text, max(self._after_reasoning(text) - undecided, self._after_calls(text)))
         pieces = self._held
         self._held = []
         return pieces
 
     def _decode(self, token: int) -> str:
         text = self._stream.step(self._tokenizer, token) or ""
+        was_reasoning = self._is_reasoning()
         if self._reasoning:
             self._reasoning.add(token, text)
+        if self._calls and self._is_reasoning():
+            self._calls.forget()
+        elif self._calls:
+            self._calls.add(token, text[self._after_reasoning(text) :] if was_reasoning else text)
         return text
+
+    def _is_reasoning(self) -> bool:
+        return self._reasoning is not None and self._reasoning.phase is Phase.REASONING
+
+    def _after_reasoning(self, text: str) -> int:
+        """Where the answer begins in the output's last `text`."""
+        return max(0, len(text) - self._reasoning.answer_length) if self._reasoning else 0
+
+    def _after_calls(self, text: str) -> int:
+        return max(0, len(text) - self._calls.text_length) if self._calls else 0
 
     def _held_text(self) -> str:
         return "".join([piece.text for piece in self._held])

@@ -30,8 +30,9 @@ class OutputState:
         # How many prompt tokens still lack their logprobs. A job that is resumed has delivered them.
         self.unscored = len(job.prompt) - 1 if job.scores_prompt and not job.resumed else 0
         self._prompt_logprobs: list[Logprobs] = []
+        budget = job.constraints.budget if job.is_parsed else None
         self._detokenizer = Detokenizer(
-            tokenizer, job.prompt, job.stop, job.resumed, job.stop_tokens, job.constraints.budget
+            tokenizer, job.prompt, job.stop, job.resumed, job.stop_tokens, budget, job.calls
         )
 
     @property
@@ -61,7 +62,7 @@ class OutputState:
             self._finish(chunk, "stop")
             chunk.pieces.append(Piece("", sampled.token))
             return chunk
-        chunk.pieces = self._detokenizer.add(sampled)
+        chunk.pieces = self._shown(self._detokenizer.add(sampled))
         if self._detokenizer.stopped:
             return self._finish(chunk, "stop")
         if self.constraint:
@@ -72,8 +73,12 @@ class OutputState:
             return self._finish(chunk, "length")
         return chunk
 
+    def _shown(self, pieces: list[Piece]) -> list[Piece]:
+        hidden = self.job.hidden_tokens
+        return [piece._replace(text="") if piece.token in hidden else piece for piece in pieces]
+
     def _finish(self, chunk: Chunk, finish: Finish) -> Chunk:
-        chunk.pieces += self._detokenizer.flush()
+        chunk.pieces += self._shown(self._detokenizer.flush())
         chunk.finish = "stop" if self._detokenizer.stopped else finish
         chunk.stop_string = self._detokenizer.stop_string
         return chunk

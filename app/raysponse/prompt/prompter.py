@@ -61,6 +61,7 @@ class Prompter:
         added = {text: token for text, token in pretrained.get_added_vocab().items() if self._has_embedding(token)}
         self.family = choose(self.template, added)
         self.marker_tokens = {marker: added[marker] for marker in self.family.markers if marker in added}
+        self.special_token_ids = {one.content: id for id, one in pretrained.added_tokens_decoder.items() if one.special}
 
         self._tokenizer = self._prompt_tokenizer(pretrained, sources.default + sources.tool_use)
         self._default = self._own_renderer(sources.default)

@@ -77,3 +77,19 @@ def test_what_has_no_effect_is_reported(api):
 )
 def test_bad_input_is_named(api, fields, param):
     assert refusal(post(api, **fields)) == (400, param)
+
+
+def test_offsets_count_characters_and_not_their_bytes(api, monkeypatch):
+    score_tokens(api.runner, monkeypatch)
+    api.say("潮b")
+    choice = api.sdk.completions.create(model="capable", prompt="é😀a", echo=True, logprobs=0).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("é😀a潮b", [0, 0, 1, 1, 1, 1, 2, 3, 3, 3, 4])
+
+
+def test_stops_count_in_reasoning_that_is_not_parsed(api):
+    api.say("abc</think>answer")
+    closer = api.runner.tokenizer.token_to_id("</think>")
+    for stops in ({"stop": "</think>"}, {"stop_token_ids": [closer]}):
+        assert api.create("/completions", prompt="Q<think>", **stops)["choices"][0]["text"] == "abc"
+    api.say("<think>a\nb</think>c")
+    assert api.create(skip_chat_parsing=True, stop="\n")["output"][0]["content"][0]["text"] == "<think>a"

@@ -79,8 +79,17 @@ def test_zods_schemas_are_taken_and_a_stop_string_cannot_cut_them(api):
 
 
 def test_a_forced_call_follows_its_schema_without_strict(api):
-    api.create(tools=[TIDE], tool_choice="auto")
+    loose = TIDE | {"strict": False}
+    api.create(tools=[loose], tool_choice="auto")
     free = api.runner.job.constraints.grammar
     api.say(call("tide", port="Brest"))
-    api.create(tools=[TIDE], tool_choice="required")
+    api.create(tools=[loose], tool_choice="required")
     assert free is None and "port" in api.runner.job.constraints.grammar
+
+
+@pytest.mark.parametrize("holder", [{"type": "additional_tools"}, {"type": "tool_search_output", "call_id": "a"}])
+def test_a_lone_hosted_tool_is_refused_in_an_item_too(api, holder):
+    search = {"type": "tool_search_call", "call_id": "a", "arguments": {}}
+    items = [ASK, *([search] if "call_id" in holder else []), holder | {"tools": [{"type": "web_search"}]}]
+    assert refusal(api.post(input=items)) == (400, "tools")
+    assert api.post(input=items, tools=[TIDE]).status_code == 200

@@ -1,5 +1,6 @@
 """POST /v1/completions: text that continues a prompt, with no template and no parsing."""
 
+import codecs
 from collections.abc import Iterable, Iterator
 
 from fastapi import APIRouter, Request, Response
@@ -14,6 +15,7 @@ from raysponse.service.reply.reply import Reply
 
 NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
 LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+CONTINUATION_BYTES = range(0x80, 0xC0)  # Of UTF-8.
 
 router = APIRouter()
 
@@ -35,6 +37,7 @@ class TextEncoder(ChoiceEncoder):
         self._texts: list[str] = []
         self._logprobs: JsonDict = {name: [] for name in LOGPROB_FIELDS}
         self._offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def chunks(self, event: Event) -> Iterator[JsonDict]:
         match event:
@@ -42,6 +45,8 @@ class TextEncoder(ChoiceEncoder):
                 yield self._chunk(self._echo, None)
             case PromptScored():
                 yield self._chunk(self._echo, event.tokens)
+                self._decoder.reset()
+                self._offset = len(self._echo)
             case ItemDelta():
                 yield self._chunk(event.text, event.logprobs)
             case Finished(outcome):
@@ -62,11 +67,21 @@ class TextEncoder(ChoiceEncoder):
             logprobs["tokens"].append(token.text)
             logprobs["token_logprobs"].append(token.logprob)
             logprobs["top_logprobs"].append(_likeliest(token))
-            logprobs["text_offset"].append(self._offset)
-            self._offset += len(token.text)
+            logprobs["text_offset"].append(self._advance(token.data))
         for name in LOGPROB_FIELDS:
             self._logprobs[name] += logprobs[name]
         return logprobs
+
+    def _advance(self, data: bytes) -> int:
+        """The index in the text of the character in which the next token begins."""
+        if data and data[0] not in CONTINUATION_BYTES:
+            self._offset += len(self._decoder.decode(b"", final=True))
+        start = self._offset
+        text = self._decoder.decode(data)
+        if self._echo and not start and not self._echo.startswith(text):  # The tokenizer added a token, or a space.
+            text = text[1:] if self._echo.startswith(text[1:]) else ""
+        self._offset += len(text)
+        return start
 
 
 def _likeliest(token: TokenLogprob) -> dict[str, float | None] | None:

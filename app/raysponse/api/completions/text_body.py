@@ -13,8 +13,8 @@ from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, refuse, unsupported
 
 MAX_CHOICES = 64
-LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
-REFUSED = {"suffix": ("",), "add_special_tokens": (True,), "tools": ([],)}
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict", "max_new_tokens")
+REFUSED = {"suffix": ("",), "add_special_tokens": (True,), "tools": ([],), "functions": ([],), "messages": ([],)}
 
 Tokens = list[Annotated[int, Field(ge=0)]]
 RawPrompt = str | list[int]

@@ -24,6 +24,7 @@ REFUSED = {
     "add_special_tokens": (False,),
     "web_search_options": (),
     "functions": ([],),
+    "messages": ([],),
     "previous_input_messages": ([],),
 }
 LOGPROBS = "message.output_text.logprobs"

@@ -18,7 +18,7 @@ from raysponse.core.request.answer_format import (
     schema_fields,
 )
 from raysponse.core.request.items import Message, Reasoning, Refusal, Text, text_of
-from raysponse.core.request.settings import Settings
+from raysponse.core.request.settings import NAMES, Settings
 from raysponse.core.request.tools import ToolChoice
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, Name, refuse, unsupported
@@ -32,6 +32,7 @@ UNSUPPORTED: NeutralValues = {
     "allowed_token_ids": ([],),
     "bad_words": ([],),
     "documents": ([],),
+    "guided_decoding": ({},),
     "guided_whitespace_pattern": (),
     "include_stop_str_in_output": (False,),
     "logits_processors": ([],),
@@ -42,7 +43,6 @@ UNSUPPORTED: NeutralValues = {
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "repetition_detection": ({},),
-    "skip_special_tokens": (True,),
     "structural_tag": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
@@ -54,6 +54,7 @@ UNSUPPORTED: NeutralValues = {
     "lora_path": ("", []),
     "min_new_tokens": (0,),
     "no_stop_trim": (False,),
+    "sampling_params": ({},),
     "session_params": ({},),
     "stop_regex": ("", []),
     # llama.cpp
@@ -66,18 +67,32 @@ UNSUPPORTED: NeutralValues = {
     "post_sampling_probs": (False,),
     "t_max_predict_ms": (0, -1),
     "tfs_z": (1,),
+    # Ollama's and Anthropic's own APIs
+    "format": ("",),
+    "images": ([],),
+    "output_format": ({},),
+    "system": ("", []),
+    "template": ("",),
 }
 UNSUPPORTED_OUTPUT_OPTIONS: NeutralValues = {
     "structural_tag": (),
     "whitespace_pattern": (),
     "disable_additional_properties": (False,),
 }
+PREFILL_FLAGS = ("prefix", "partial")  # On the last message. DeepSeek's and Mistral's name, and Moonshot's.
 ADVICE = {
     "bad_words": "Use `logit_bias`.",
     "documents": "Put them in a message.",
+    "format": "Use `response_format`.",
+    "guided_decoding": "Use `structured_outputs`.",
+    "images": "Put them in a message.",
+    "instructions": "Put them in a system message, or use /v1/responses.",
     "lora": "Name the adapter in `model`.",
     "lora_path": "Name the adapter in `model`.",
+    "output_format": "Use `response_format`.",
     "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
+    "sampling_params": "Give its settings at the top level.",
+    "system": "Put it in a system message.",
     "truncate_prompt_tokens": "Use `truncation` on /v1/responses.",
 }
 
@@ -107,6 +122,7 @@ class GenerationBody(Settings):
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
         refuse_unless_neutral(data, UNSUPPORTED)
+        _refuse_nested_settings(data)
         outputs = data.get("structured_outputs")
         if isinstance(outputs, dict):
             outputs = dict(outputs)
@@ -148,6 +164,15 @@ class GenerationBody(Settings):
         yield from (pattern_fields("lark", grammar, param) for param, grammar in grammars.items() if grammar)
 
 
+def _refuse_nested_settings(data: JsonDict) -> None:
+    """Ollama's `options` may also hold what changes no answer, such as `num_ctx`."""
+    options = data.get("options")
+    if isinstance(options, dict):
+        for name in (*NAMES, "num_predict"):
+            if options.get(name) is not None:
+                unsupported(f"options.{name}", "Give settings at the top level.")
+
+
 def _set_grammar(data: JsonDict, grammar: Any, param: str) -> None:
     """GBNF under another name becomes the `grammar` setting."""
     for rival in ("grammar", "json_schema"):
@@ -158,6 +183,25 @@ def _set_grammar(data: JsonDict, grammar: Any, param: str) -> None:
     data["grammar"] = grammar
 
 
+def _read_prefill_flag(data: JsonDict, field: str) -> None:
+    """A flag on the last message becomes `continue_final_message`."""
+    messages = data.get(field)
+    if not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
+        return
+    last = dict(messages[-1])
+    for flag in PREFILL_FLAGS:
+        if last.get(flag) is not True:
+            continue
+        param = f"{field}[{len(messages) - 1}].{flag}"
+        if last.get("role") != "assistant":
+            refuse(param, "Only the assistant's message can be continued.")
+        if data.get("continue_final_message") is False:
+            refuse(param, "It contradicts continue_final_message.")
+        del last[flag]
+        data[field] = [*messages[:-1], last]
+        data["continue_final_message"] = True
+
+
 class DialogueBody(GenerationBody):
     """A request whose input goes through a chat template."""
 
@@ -166,6 +210,11 @@ class DialogueBody(GenerationBody):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     echo: bool = False
+
+    @classmethod
+    def normalize(cls, data: JsonDict) -> JsonDict:
+        _read_prefill_flag(data, "messages" if "messages" in cls.model_fields else "input")
+        return super().normalize(data)
 
     def continued(self, turn: Turn) -> Turn:
         """The turn with its last message as the prefill, if the request asks for that."""

@@ -69,12 +69,13 @@ class Settings(Wire):
     samplers: Annotated[list[Sampler], Field(max_length=16)] = list(ORDER)  # type: ignore[arg-type]
     logit_bias: Bias = {}
     seed: int | None = None
-    stop: Stops = []
+    stop: Annotated[Stops, _named("stop", "stop_sequences", "stop_strings")] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     max_output_tokens: Annotated[
-        TokenLimit, _named("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict")
+        TokenLimit, _named("max_output_tokens", "max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens")
     ] = None
 
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)

@@ -4,14 +4,16 @@ import hashlib
 from dataclasses import dataclass, replace
 
 from raysponse.core.errors import ApiError, context_exceeded
-from raysponse.core.job import ConstraintSpec, Job
+from raysponse.core.job import CallMarkup, ConstraintSpec, Job
 from raysponse.core.request.turn import LoadedTurn
 from raysponse.core.tasks import FairPool
+from raysponse.core.wire import unsupported
 from raysponse.formats.parser.custom import State
 from raysponse.formats.parser.raw import RawState
 from raysponse.prompt.grammars.compiler import Compiled
 from raysponse.service.defaults.resolve import Resolved
 from raysponse.service.models.served_model import ServedModel
+from raysponse.service.planning.call_markup import call_markup
 from raysponse.service.planning.compaction import PendingCompaction, context_of, divide
 from raysponse.service.planning.pruning import prune
 from raysponse.service.planning.rendering import Rendered, render
@@ -20,7 +22,7 @@ from raysponse.service.state.encryption import Cipher
 
 THREADS = 12
 THREADS_PER_TENANT = 3
-RANDOM_SEEDS = (None, -1)
+RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama.cpp's seeds are unsigned.
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Plan(Rendered):
         return sorted({*super().ignored, *self.compiled.unenforced})
 
     def start_parser(self) -> State:
-        if self.turn.raw_prompt is not None or self.resolved.settings.skip_chat_parsing:
+        if not self.is_parsed:
             return RawState()
         schemas = {callee.name: callee.parameters for callee in self.spec.callees}
         marker_tokens = self.model.prompter.marker_tokens
@@ -130,6 +132,26 @@ def _check_prefill(rendered: Rendered, constraints: ConstraintSpec) -> None:
         )
 
 
+def _call_markup(rendered: Rendered) -> CallMarkup | None:
+    prompter = rendered.model.prompter
+    names = [callee.name for callee in rendered.spec.callees]
+    if not (names and prompter.family.calls and rendered.is_parsed):
+        return None
+    return call_markup(prompter.family.calls, names, prompter.marker_tokens, rendered.prompt.prefill)
+
+
+def _hidden_tokens(rendered: Rendered) -> frozenset[int]:
+    """The special tokens, less those that a parser needs."""
+    model = rendered.model
+    special = model.prompter.special_token_ids
+    if not rendered.is_parsed:
+        return frozenset(special.values())
+    if model.format.custom:
+        unsupported("skip_special_tokens", "This model's parser may need them.")
+    markup = "\n".join(model.prompter.family.markers)
+    return frozenset(token for text, token in special.items() if text not in markup)
+
+
 def _job(rendered: Rendered, constraints: ConstraintSpec) -> Job:
     turn = rendered.turn
     model = rendered.model
@@ -148,6 +170,9 @@ def _job(rendered: Rendered, constraints: ConstraintSpec) -> Job:
         ignore_eos=settings.ignore_eos,
         stop=tuple(settings.stop) if may_stop else (),
         stop_tokens=frozenset(settings.stop_token_ids if may_stop else ()),
+        is_parsed=rendered.is_parsed,
+        calls=_call_markup(rendered) if may_stop and (settings.stop or settings.stop_token_ids) else None,
+        hidden_tokens=_hidden_tokens(rendered) if settings.skip_special_tokens else frozenset(),
         tenant=turn.tenant,
         constraints=constraints,
         top_logprobs=settings.top_logprobs if turn.logprobs or settings.top_logprobs else None,

@@ -41,6 +41,10 @@ class Rendered:
         return self.loaded.turn
 
     @property
+    def is_parsed(self) -> bool:
+        return self.turn.raw_prompt is None and not self.resolved.settings.skip_chat_parsing
+
+    @property
     def ignored(self) -> list[str]:
         ignored = self.turn.ignored | self.resolved.ignored | self.prompt.ignored
         if self.spec.is_fixed:

@@ -78,12 +78,15 @@ class Toolbox:
     """The tools that a request declares, and those that its items add."""
 
     def __init__(self, tools: Iterable[Tool], items: Iterable[Item] = ()) -> None:
+        self._added_hosted: list[HostedTool] = []
         declared: dict[str, Entry] = {}
         for entry in entries_of(tools):
             if declared.setdefault(entry.name, entry) != entry:
                 refuse("tools", f"Two different tools are named {entry.name!r}.")
         found: dict[str, Entry] = {}
         for item in items:
+            if isinstance(item, AddedTools | SearchResult):
+                self._added_hosted += [tool for tool in item.tools if isinstance(tool, HostedTool)]
             if isinstance(item, AddedTools):
                 declared |= {entry.name: entry for entry in entries_of(item.tools)}
             elif isinstance(item, SearchResult):
@@ -121,7 +124,7 @@ class Toolbox:
         Where only hosted tools are left, the turn is refused: the model would invent what they were to find.
         """
         choice = turn.tool_choice
-        hosted = [tool for tool in turn.tools if isinstance(tool, HostedTool)]
+        hosted = [tool for tool in turn.tools if isinstance(tool, HostedTool)] + self._added_hosted
         if not isinstance(choice, Choice):
             expects_tools = choice != "none" and not turn.only_compacts
             if hosted and expects_tools and not (self.entries or turn.servers):
