@@ -56,9 +56,7 @@ class IngressReplica:
 
         REGISTRY.load(config.plugins, installation.plugins)
         cipher = Cipher(installation.encryption_keys)
-        names = [name for model in config.models for name in (model.served_name, *model.adapters)]
-        audience = apps.Audience(names, ["", *installation.tenants.values()])  # It may once have had no keys.
-        database = await _open_store(config, installation, cipher, audience)
+        database = await _open_store(config, installation, cipher)
         self._models = ServedModels(config, models)
         self._service = Service(
             self._models.all,
@@ -72,7 +70,15 @@ class IngressReplica:
         )
         self._app = create_app(self._service, installation.tenants, _browser_policy(config, host))
         self._service.start()
-        detach(keep_house(database, audience, config.retention_days, config.retention_scope, _other_apps_may_start))
+        detach(
+            keep_house(
+                database,
+                installation.audience(config),
+                config.retention_days,
+                config.retention_scope,
+                _other_apps_may_start,
+            )
+        )
         gc.freeze()  # A full collection of all that is loaded would stall every stream for 50 ms.
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -101,14 +107,12 @@ def listening_host() -> str | None:
     return host
 
 
-async def _open_store(
-    config: AppConfig, installation: Installation, cipher: Cipher, audience: apps.Audience
-) -> Database:
+async def _open_store(config: AppConfig, installation: Installation, cipher: Cipher) -> Database:
     app = App(serve.get_replica_context().app_name, ray.get_runtime_context().get_session_name(), installation.id)
     database = Database(installation.store, app)
     await migrate(database)
     try:
-        await check_keys(database, cipher, installation.lost_key_ids, audience)
+        await check_keys(database, cipher, installation.lost_key_ids, installation.audience(config))
         await database.write(apps.register, app, config.retention_days, cipher.key_ids[0])
     except ApiError as error:
         raise StartupError(error.message) from None

@@ -45,6 +45,7 @@ class ModelReplica:
         show_logs()
         source = await asyncio.to_thread(ModelSource.fetch, config.model, config.revision, weights=True)
         fingerprint = fingerprint_of(config, source)
+        self._folder = FolderWatch(config, source, fingerprint)
         threads = config.threads or placement.threads()
         options = replace(config.engine_options, threads=threads, gpu_share=min(1, placement.gpus or 1))
         self._revisions = {"": source.fingerprint}  # By adapter.
@@ -52,7 +53,6 @@ class ModelReplica:
         # The hub's branch may move on, so an ingress is told the very commit.
         loaded = config.model_dump() | {"revision": source.commit or config.revision}
         self._info = ModelInfo(fingerprint, self._engine.context_tokens, loaded)
-        self._folder = FolderWatch(config, source, fingerprint)
         self._stuck_after_s = config.stuck_after_s
         self._admission = Admission(config.max_requests)
         self._metrics = EngineMetrics(config.served_name)

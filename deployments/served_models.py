@@ -14,6 +14,7 @@ from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, ModelInfo, ReplicaMessage
 from raysponse.core.logs import logger
 from raysponse.core.model_source import ModelSource
+from raysponse.core.source.name import ModelName
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.service.models.served_model import Generate, ModelChanged, NoMatchingReplica, ServedModel
@@ -38,30 +39,31 @@ class FolderWatch:
         self._config = config
         self._source = source
         self._fingerprint = fingerprint
-        self._unchanged_at: list[tuple[int, int]] | None = None  # The files' sizes and times, to spare hashing them.
+        self._checked = self._stamp()
 
     def is_replaced(self) -> bool:
         """Not while the folder is missing or half written: a new replica could not start then."""
-        if self._source.commit:
+        place, _ = ModelName.parse(self._config.model)
+        if self._source.commit or not Path(place).expanduser().exists():
             return False
         try:
-            stats = [file.stat() for file in sorted(self._source.folder.glob("*.json"))]
-            stamp = [(stat.st_size, stat.st_ctime_ns) for stat in stats]
-            if stamp == self._unchanged_at:
+            stamp = self._stamp()
+            if stamp == self._checked:
                 return False
-            if fingerprint_of(self._config, ModelSource(self._source.folder)) == self._fingerprint:
-                self._unchanged_at = stamp
+            source = ModelSource.fetch(self._config.model, weights=True)
+            if fingerprint_of(self._config, source) == self._fingerprint:
+                self._checked = stamp
                 return False
-            return self._holds_another_model()
+            source.load_tokenizer()
+            return bool(source.config and (source.gguf or source.tensors))
         except (OSError, StartupError):
             return False
 
-    def _holds_another_model(self) -> bool:
-        if not Path(self._config.model).expanduser().exists():  # Its name must not be tried on the hub.
-            return False
-        source = ModelSource.fetch(self._config.model, weights=True)
-        source.load_tokenizer()
-        return bool(source.config and source.tensors) and fingerprint_of(self._config, source) != self._fingerprint
+    def _stamp(self) -> list[tuple[int, int]]:
+        """The files' sizes and times, which spare reading them at every check."""
+        files = [*sorted(self._source.folder.glob("*.json")), *self._source.weight_files]
+        stats = [file.stat() for file in files if file.exists()]
+        return [(stat.st_size, stat.st_ctime_ns) for stat in stats]
 
 
 def _no_replicas(job: Job) -> AsyncGenerator[ReplicaMessage, None]:

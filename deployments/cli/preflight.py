@@ -59,14 +59,15 @@ def check_installation(name: str, app: AppConfig, host: str) -> None:
     """The keys and the store. No encryption key is made yet, so that a lost one is never replaced."""
     installation = Installation.from_settings(app, read_here(makes_key=False))
     installation.check_exposure(host)
-    asyncio.run(_check_store(name, installation))
+    asyncio.run(_check_store(name, app, installation))
 
 
-async def _check_store(name: str, installation: Installation) -> None:
-    database = Database(installation.store, App(name))
+async def _check_store(name: str, app: AppConfig, installation: Installation) -> None:
+    database = Database(installation.store, App(name, installation_id=installation.id))
     try:
         await migrate(database)
-        await check_keys(database, Cipher(installation.encryption_keys), installation.lost_key_ids)
+        cipher = Cipher(installation.encryption_keys)
+        await check_keys(database, cipher, installation.lost_key_ids, installation.audience(app))
     except ApiError as error:
         raise StartupError(error.message) from None
     finally:

@@ -18,6 +18,7 @@ from sqlalchemy import URL
 from raysponse.api.transport.auth import tenants_by_digest
 from raysponse.core.errors import StartupError
 from raysponse.formats.registry import REGISTRY, Entry
+from raysponse.store.apps import Audience
 from raysponse.store.database import parse_url
 
 from . import nodes
@@ -81,6 +82,11 @@ class Installation:
     @property
     def has_sqlite_store(self) -> bool:
         return self.store.get_backend_name() == "sqlite"
+
+    def audience(self, app: AppConfig) -> Audience:
+        """The keyless tenant is always among its tenants, since the app may once have had no keys."""
+        models = [name for model in app.models for name in (model.served_name, *model.adapters)]
+        return Audience(models, ["", *self.tenants.values()])
 
     def check_exposure(self, host: str | None) -> None:
         """Stop the start if others could use the API at this address with no key, and the operator didn't say so."""
