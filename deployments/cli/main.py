@@ -30,7 +30,9 @@ def main() -> None:
 
 @app.command(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, or a folder.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face model name, REPO:QUANT, a folder or a GGUF.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The API's port.", show_default="8000")] = None,
@@ -71,7 +73,7 @@ def serve(
 
 @app.command(epilog="Example: raysponse doctor HuggingFaceTB/SmolLM3-3B")
 def doctor(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face model name, a folder, or a config.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A model, as `serve` takes it, or a config.")] = None,
     config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
 ) -> None:
     """Say how a model or a config would be served, and whether it fits. It needs no server and no weights."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from raysponse.core.errors import StartupError
+from raysponse.core.source.name import ModelName
 from raysponse.core.wire import JsonDict
 from raysponse.store.database import parse_url
 
@@ -53,10 +54,11 @@ def localize(document: JsonDict, host: str | None, port: int | None) -> None:
         if isinstance(args.get("plugins"), list):
             args["plugins"] = [os.path.abspath(os.path.expanduser(str(file))) for file in args["plugins"]]
         for entry in _mappings(args.get("models")):
-            folder = os.path.expanduser(str(entry.get("model")))
-            if os.path.isdir(folder):
+            place, quant = ModelName.parse(str(entry.get("model")))
+            path = os.path.expanduser(place)
+            if os.path.exists(path):
                 entry["name"] = entry.get("name") or entry["model"]
-                entry["model"] = os.path.abspath(folder)
+                entry["model"] = os.path.abspath(path) + (f":{quant}" if quant else "")
 
 
 def override(document: JsonDict, **flags: object) -> None:

@@ -121,12 +121,11 @@ def _describe(config: Config, tokens: Metadata, sampling: Metadata, architecture
     generation = {name: sampling.get(key, None) for key, name in _GENERATION_KEYS.items()}
     generation["suppress_tokens"] = tokens.get("ggml.suppress_tokens", None)
     generation["eos_token_id"] = vocabulary.end_tokens
+    special_tokens = {f"{role}_token": tokenizer.id_to_token(token) for role, token in vocabulary.roles.items()}
     objects = {
         "config.json": config,
         "generation_config.json": {name: value for name, value in generation.items() if value is not None},
-        "tokenizer_config.json": {
-            f"{role}_token": tokenizer.id_to_token(id_) for role, id_ in vocabulary.roles.items()
-        },
+        "tokenizer_config.json": special_tokens,
     }
     texts = {name: json.dumps(content, indent=2) for name, content in objects.items()}
     texts |= {"tokenizer.json": tokenizer.to_str()} | _templates(tokens)
