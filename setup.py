@@ -10,8 +10,9 @@ NATIVE = "app/raysponse/backend/cpu/native"
 
 kernels = Extension(
     "raysponse.backend.cpu._kernels",
-    sources=sorted(glob(f"{NATIVE}/*.c")),
-    depends=sorted(glob(f"{NATIVE}/*.h")),
+    sources=sorted(glob(f"{NATIVE}/**/*.c", recursive=True)),
+    depends=sorted(glob(f"{NATIVE}/**/*.h", recursive=True)),
+    include_dirs=sorted(glob(f"{NATIVE}/**/", recursive=True)),
     libraries=["m"],
     extra_compile_args=["-O3", "-std=gnu11", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-wrapv"],
     extra_link_args=["-pthread"],
@@ -21,7 +22,7 @@ kernels = Extension(
 
 packages = list(FOLDERS)
 for package, folder in FOLDERS.items():
-    inner = find_namespace_packages(folder, exclude=["*__pycache__", "*.native"])
+    inner = find_namespace_packages(folder, exclude=["*__pycache__", "*.native*"])
     packages += [f"{package}.{name}" for name in inner]
 
 setup(

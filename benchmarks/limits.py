@@ -16,7 +16,6 @@ import psutil
 from step import DEFAULT_MODEL
 from transformers import AutoConfig, PreTrainedConfig
 
-from raysponse.backend.cpu.support import head_size
 from raysponse.core.model_source import ModelSource
 
 MEMORY_BYTES = 1 << 30
@@ -76,7 +75,9 @@ class Limit:
         config = self.config
         width = config.hidden_size
         layers = config.num_hidden_layers
-        queries, keys = (head_size(config) * n for n in (config.num_attention_heads, config.num_key_value_heads))
+        head_size = getattr(config, "head_dim", None) or width // config.num_attention_heads
+        queries = head_size * config.num_attention_heads
+        keys = head_size * config.num_key_value_heads
         body = layers * width * (2 * queries + 2 * keys + 3 * config.intermediate_size)
         head = width * config.vocab_size
         reads = (body + head) * self.weight_bytes + sequences * cached * layers * 2 * keys * 2

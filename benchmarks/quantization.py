@@ -1,17 +1,18 @@
-"""Compare the predictions of int8 weights with those of bfloat16 weights, on text that comes with Python."""
+"""Compare the predictions of quantized weights with those of the model's own, on text that comes with Python."""
 
 import argparse
 import inspect
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import psutil
 import torch
 from step import DEFAULT_MODEL
-from transformers import AutoConfig, AutoTokenizer
 
-from raysponse.backend.cpu.forward import FusedForward
+from raysponse.backend.load import load_forward
+from raysponse.backend.model.forward import Forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
 from raysponse.core.model_source import ModelSource
@@ -24,7 +25,7 @@ TEXTS = {
 }
 
 
-def predict(forward: FusedForward, tokens: list[int]) -> Iterator[torch.Tensor]:
+def predict(forward: Forward, tokens: list[int]) -> Iterator[torch.Tensor]:
     """Log probabilities after every token, a passage at a time."""
     for start in range(0, len(tokens), PASSAGE_TOKENS):
         passage = tokens[start : start + PASSAGE_TOKENS]
@@ -32,35 +33,39 @@ def predict(forward: FusedForward, tokens: list[int]) -> Iterator[torch.Tensor]:
         yield forward.logits([span]).log_softmax(-1)
 
 
-def compare(reference: FusedForward, candidate: FusedForward, tokens: list[int]) -> tuple[float, float]:
+def compare(reference: list[torch.Tensor], candidate: Iterator[torch.Tensor]) -> tuple[float, float]:
     """The mean KL divergence in nats, and the share of positions with the same likeliest token."""
     divergence = 0.0
     agreement = 0.0
-    for expected, actual in zip(predict(reference, tokens), predict(candidate, tokens), strict=True):
+    for expected, actual in zip(reference, candidate, strict=True):
         divergence += (expected.exp() * (expected - actual)).sum().item()
         agreement += (expected.argmax(-1) == actual.argmax(-1)).sum().item()
-    return divergence / len(tokens), agreement / len(tokens)
+    count = sum(map(len, reference))
+    return divergence / count, agreement / count
 
 
+@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("candidates", nargs="+", help="int8, int4, default, or a quantized copy of the model")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder")
-    parser.add_argument("--tokens", type=int, default=2048, help="of each text")
-    parser.add_argument("--default", action="store_true", help="judge the default weights instead of int8")
+    parser.add_argument("--tokens", type=int, default=1024, help="of each text")
     args = parser.parse_args()
 
     source = ModelSource.fetch(args.model, weights=True)
-    threads = psutil.cpu_count(logical=False)
-    config = AutoConfig.from_pretrained(source.folder)
-    tokenizer = AutoTokenizer.from_pretrained(source.folder)
-    torch.set_num_threads(1)
-    reference = FusedForward(source, config, EngineOptions(threads=threads, dtype="bfloat16"))
-    candidate = FusedForward(source, config, EngineOptions(threads=threads, quantize=None if args.default else "int8"))
-    print(f"{candidate.description} against {reference.description}")
-    for name, text in TEXTS.items():
-        tokens = tokenizer.encode(text, truncation=True, max_length=args.tokens)
-        divergence, agreement = compare(reference, candidate, tokens)
-        print(f"{name:>6} {len(tokens)} tokens, KL divergence {divergence:.2g}, top-1 agreement {agreement:.1%}")
+    options = EngineOptions(device="cpu", threads=psutil.cpu_count(logical=False), speculate=False)
+    texts = {name: source.load_tokenizer().encode(text).ids[: args.tokens] for name, text in TEXTS.items()}
+    reference = load_forward(source, replace(options, dtype="bfloat16")).forward
+    expected = {name: list(predict(reference, tokens)) for name, tokens in texts.items()}
+    for candidate in args.candidates:
+        if candidate in ("int8", "int4", "default"):
+            loaded = load_forward(source, replace(options, quantize=None if candidate == "default" else candidate))
+        else:
+            loaded = load_forward(ModelSource.fetch(candidate, weights=True), options)
+        print(f"{candidate}, on {loaded.path}")
+        for name, tokens in texts.items():
+            divergence, agreement = compare(expected[name], predict(loaded.forward, tokens))
+            print(f"{name:>6} {len(tokens)} tokens, KL divergence {divergence:.2g}, top-1 agreement {agreement:.1%}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time single forward passes of the fused CPU path, with no server, scheduler or sampler around them."""
+"""Time single forward passes on the CPU, with no server, scheduler or sampler around them."""
 
 import argparse
 import random
@@ -6,10 +6,10 @@ import statistics
 import time
 
 import psutil
-from transformers import AutoConfig
+import torch
 
-from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.cpu.support import unsupported_reason
+from raysponse.backend.load import load_forward
+from raysponse.backend.model.forward import Forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
 from raysponse.core.model_source import ModelSource
@@ -19,7 +19,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CASES = ["1x1@128", "1x6@128", "4x1@1800", "16x1@256", "1x150@1650", "1x510@0", "1x2000@0"]
 
 
-def plan_steps(forward: FusedForward, vocabulary: int, sequences: int, new: int, cached: int) -> list[list[Span]]:
+def plan_steps(forward: Forward, vocabulary: int, sequences: int, new: int, cached: int) -> list[list[Span]]:
     """Each sequence has blocks of its own, and a long prompt takes several steps."""
     capacity = forward.capacity
     total = cached + new
@@ -35,13 +35,13 @@ def plan_steps(forward: FusedForward, vocabulary: int, sequences: int, new: int,
     ]
 
 
-def write_every_block(forward: FusedForward, spans: list[Span]) -> None:
+def write_every_block(forward: Forward, spans: list[Span]) -> None:
     """Unwritten pages all map to one page of zeros, and reading those would flatter attention."""
     for span in spans:
         forward.logits([Span(0, span.job, span.tokens, 0, 1, [block]) for block in span.blocks])
 
 
-def median_seconds(forward: FusedForward, steps: list[list[Span]], budget: float) -> float:
+def median_seconds(forward: Forward, steps: list[list[Span]], budget: float) -> float:
     times: list[float] = []
     while sum(times) < budget:
         start = time.perf_counter()
@@ -51,28 +51,26 @@ def median_seconds(forward: FusedForward, steps: list[list[Span]], budget: float
     return statistics.median(times)
 
 
+@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES, help="SEQUENCESxNEW_TOKENS@CACHED_TOKENS")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name, a folder or a GGUF file")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--dtype", choices=["auto", "bfloat16"], default="auto")
     parser.add_argument("--seconds", type=float, default=1.5, help="to spend on each case")
     args = parser.parse_args()
 
     source = ModelSource.fetch(args.model, weights=True)
-    config = AutoConfig.from_pretrained(source.folder)
-    options = EngineOptions(threads=args.threads, quantize=args.quantize, dtype=args.dtype)
-    reason = unsupported_reason(config, options)
-    if reason:
-        raise SystemExit(f"The fused path can't run this model: {reason}.")
+    options = EngineOptions(device="cpu", threads=args.threads, quantize=args.quantize, dtype=args.dtype)
     start = time.perf_counter()
-    forward = FusedForward(source, config, options)
-    print(f"{forward.description}, {args.threads} threads, loaded in {time.perf_counter() - start:.1f} s")
+    forward, path, torch_threads = load_forward(source, options)
+    torch.set_num_threads(torch_threads)
+    print(f"{path}, {args.threads} threads, loaded in {time.perf_counter() - start:.1f} s")
     for case in args.cases:
         sequences, new, cached = map(int, case.replace("@", "x").split("x"))
-        steps = plan_steps(forward, config.vocab_size, sequences, new, cached)
+        steps = plan_steps(forward, source.config["vocab_size"], sequences, new, cached)
         write_every_block(forward, steps[0])
         seconds = median_seconds(forward, steps, args.seconds)
         print(f"{case:>12} {seconds * 1000:9.1f} ms {sequences * new / seconds:8.1f} tokens/s", flush=True)

@@ -37,7 +37,7 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The API's port.", show_default="8000")] = None,
     replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas the model gets.")] = None,
-    quantize: Annotated[Literal["int8"] | None, typer.Option(help="Round the weights to 8 bits at load.")] = None,
+    quantize: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Round the weights at load.")] = None,
     store: Annotated[
         str | None, typer.Option(help="sqlite:///PATH or postgresql://…", show_default="SQLite in the data folder")
     ] = None,

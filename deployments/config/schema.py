@@ -69,7 +69,7 @@ class ModelConfig(StageConfig):
     adapters: dict[str, str] = {}  # A folder or a hub repository, by the name that it is served under.
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     speculate: bool = True
     threads: PositiveInt | None = None
     cache_gib: PositiveFloat | None = None

@@ -6,10 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from backend.tiny_models import tiny_model
-from raysponse.backend.cpu.support import unsupported_reason
+from raysponse.backend.cpu.forward import unsupported_reason
 from raysponse.backend.load import load_runner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
@@ -55,7 +54,7 @@ def test_a_runner_generates_as_transformers_does_and_logs_its_path(model_type, p
 def test_the_fused_cpu_path_leaves_torch_one_thread(tmp_path):
     model = tiny_model("llama", hidden_size=128, intermediate_size=128).bfloat16()
     model.save_pretrained(tmp_path)
-    reason = unsupported_reason(AutoConfig.from_pretrained(tmp_path), OPTIONS)
+    reason = unsupported_reason(model, OPTIONS)
     if reason:
         pytest.skip(reason)
     greedy(load_runner(ModelSource(tmp_path), replace(OPTIONS, threads=2)), [5, 9, 33], 1)

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+from contextlib import suppress
 
 import pytest
-from transformers import SmolLM3Config
 
-from raysponse.backend.cpu.support import unsupported_reason
+from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.load import choose_device
+from raysponse.backend.model.forward import Unsupported
 from raysponse.core.engine_options import EngineOptions
 from support.cluster import served
 
@@ -21,8 +22,10 @@ def url(tmp_path_factory):
     if running := os.environ.get("RAYSPONSE_BASE_URL"):
         yield running
         return
-    has_kernels = unsupported_reason(SmolLM3Config(), EngineOptions(quantize="int8")) is None
-    faster = ["--quantize", "int8"] if has_kernels and choose_device(EngineOptions()).type == "cpu" else []
+    faster = []
+    with suppress(Unsupported):
+        if best_instruction_set() and choose_device(EngineOptions()).type == "cpu":
+            faster = ["--quantize", "int8"]
     with served(tmp_path_factory.mktemp("served"), MODEL, *faster) as server:
         yield f"{server.url}/v1"
 

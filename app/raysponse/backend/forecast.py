@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.support import usable_instruction_sets
+from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.load import choose_device, choose_dtype, why_not_fused
 from raysponse.backend.model.checks import check_format
 from raysponse.backend.model.forward import Unsupported, free_memory
@@ -35,12 +35,12 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
     model = empty_model(source, config)
     if source.has_weights:
         open_checkpoint(source, model)
-    not_fused = why_not_fused(config, device, options)
+    not_fused = why_not_fused(source, model, device, options)
     if not_fused:
         path = f"{_paged_or_safe(model)}, on {device.type}; not on the fused CPU path: {not_fused}"
         parameter_bytes = choose_dtype(config, device, options).itemsize
     else:
-        path = f"the fused CPU path ({next(iter(usable_instruction_sets()))})"
+        path = f"the fused CPU path ({best_instruction_set().name})"
         parameter_bytes = 1 if options.quantize else 2
     return Forecast(path, model.num_parameters() * parameter_bytes, free_memory(device), device.type == "cuda")
 

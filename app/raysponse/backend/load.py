@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from raysponse.backend.cpu.forward import fused_forward
-from raysponse.backend.cpu.support import unsupported_reason
+from raysponse.backend.cpu.forward import fused_forward, unsupported_reason
+from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.model.checks import check_finite, check_fit, check_format
 from raysponse.backend.model.forward import Forward, Unsupported
@@ -53,13 +54,14 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
     model = empty_model(source, config)
-    open_checkpoint(source, model)
+    checkpoint = open_checkpoint(source, model)
 
-    not_fused = why_not_fused(config, device, options)
+    not_fused = why_not_fused(source, model, device, options)
     if not_fused is None:
-        check_fit(model.num_parameters() * (1 if options.quantize else 2), device)
+        packer = Packer(best_instruction_set(), options)
+        check_fit(packer.estimate_bytes(model, checkpoint), device)
         try:
-            fused = fused_forward(source, config, options)
+            fused = fused_forward(model, checkpoint, packer, options)
         except Unsupported as error:
             not_fused = str(error)
             _refuse_quantizing(options, not_fused)
@@ -73,9 +75,13 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     return Loaded(forward, path, threads)
 
 
-def why_not_fused(config: PreTrainedConfig, device: torch.device, options: EngineOptions) -> str | None:
+def why_not_fused(
+    source: ModelSource, model: PreTrainedModel, device: torch.device, options: EngineOptions
+) -> str | None:
     """What keeps a model off the fused CPU path, as far as its config shows."""
-    reason = unsupported_reason(config, options) if device.type == "cpu" else f"the device is {device.type}"
+    reason = unsupported_reason(model, options) if device.type == "cpu" else f"the device is {device.type}"
+    if not reason and is_multimodal(source, model.config):
+        reason = "the model takes media"
     if reason:
         _refuse_quantizing(options, reason)
     return reason

@@ -11,7 +11,7 @@ class EngineOptions:
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     speculate: bool = True
     threads: int | None = None
     cache_gib: float | None = None

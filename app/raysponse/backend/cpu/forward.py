@@ -1,83 +1,121 @@
 """The fused CPU path's forward pass, which is one call into our kernels."""
 
+import ctypes
 from array import array
 from collections.abc import Sequence
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.packing import WeightFormat, choose_format
+from raysponse.backend.cpu.arena import Arena, padded
+from raysponse.backend.cpu.builder import ProgramBuilder
+from raysponse.backend.cpu.decoder import Decoder
+from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.parts import Weights
+from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.cpu.reference import streaming_model
-from raysponse.backend.cpu.support import head_size, usable_instruction_sets
-from raysponse.backend.cpu.weights import Weights
+from raysponse.backend.cpu.structs import Format
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.trial import TRIAL_STEP_TOKENS, Trial
+from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Span
+
+DEFAULT_STEP_TOKENS = 512
+TRIAL_PRECISIONS = {None: torch.bfloat16, "int8": torch.int8, "int4": torch.quint4x2}
+
+Embeddings = tuple[Sequence[int], torch.Tensor]
+"""Rows of a step, counted across its spans, and the inputs that replace their tokens' embeddings."""
+
+
+def unsupported_reason(model: PreTrainedModel, options: EngineOptions) -> str | None:
+    """Why the kernels can't run this model here, as a phrase for the log. It reads no weights."""
+    if options.dtype not in ("auto", "bfloat16"):
+        return f"dtype is {options.dtype}"
+    try:
+        Decoder(model, Weights(), ProgramBuilder(Arena(), best_instruction_set(), rows=1)).write()
+    except Unsupported as error:
+        return str(error)
+    return None
 
 
 class FusedForward:
-    """A Forward for a model that has no `unsupported_reason`. One thread calls it at a time."""
+    """A Forward for a model on the meta device that has no `unsupported_reason`. One thread calls it at a time."""
 
     media = None
 
-    def __init__(self, source: ModelSource, config: PreTrainedConfig, options: EngineOptions) -> None:
+    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint, packer: Packer, options: EngineOptions) -> None:
         from raysponse.backend.cpu import _kernels  # Not every install has them.
 
-        instruction_set, side = next(iter(usable_instruction_sets().items()))
-        weight_format = choose_format(instruction_set, options)
-        self.description = f"{instruction_set}, {weight_format.name.lower()} weights"
-        self._weights = Weights(source, config, side, weight_format)
-        scale_bytes = 0 if weight_format is WeightFormat.BFLOAT16 else 4
-        head_bytes = 2 * head_size(config) + scale_bytes
-        token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes
-        self.capacity = plan_capacity(torch.device("cpu"), token_bytes, side, context_tokens(config), options)
-        self._vocabulary_size = config.vocab_size
-        self._forward = _kernels.forward
-        self._model = _kernels.create(
-            instruction_set=instruction_set,
-            threads=options.threads or 1,
-            width=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size(config),
-            norm_epsilon=config.rms_norm_eps,
-            rope_frequencies=self._weights.rope_frequencies,
-            rope_scale=self._weights.rope_scale,
-            embedding=self._weights.embedding,
-            layers=self._weights.layers,
-            final_norm=self._weights.final_norm,
-            unembedding=self._weights.unembedding,
-            block_count=self.capacity.block_count,
-            step_tokens=max(self.capacity.step_tokens, TRIAL_STEP_TOKENS),
-        )
+        instruction_set = packer.instruction_set
+        rows = max(options.step_tokens or DEFAULT_STEP_TOKENS, TRIAL_STEP_TOKENS)
+        builder = ProgramBuilder(packer.arena, instruction_set, rows)
+        Decoder(model, Weights(packer, checkpoint), builder).write()
+        self._packer = packer
+        self._program = builder.finish(has_fixed_cache=packer.commonest_format is not Format.BFLOAT16)
+        self._vocabulary_size = model.get_output_embeddings().out_features
+        self.description = f"{instruction_set.name}, {packer.description}"
 
-    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
+        sizes = builder.sizes
+        token_bytes = max(1, 2 * sizes.block_stride // instruction_set.side)
+        self.capacity = plan_capacity(
+            torch.device("cpu"),
+            token_bytes,
+            instruction_set.side,
+            context_tokens(model.config),
+            options,
+            state_bytes=4 * sizes.state_stride,
+        )
+        sizes.block_count = self.capacity.block_count
+        sizes.state_count = self.capacity.state_count
+        self._run = _kernels.run
+        self._model = _kernels.create(instruction_set.name, ctypes.addressof(sizes), options.threads or 1)
+        self._states: dict[int, int] = {}  # By key.
+        self._free_states = list(reversed(range(sizes.state_count)))
+
+    def logits(
+        self, spans: Sequence[Span], carried: Carried | None = None, embeddings: Embeddings | None = None
+    ) -> torch.Tensor:
         bounds = array("i")
         tokens = array("i")
         blocks = array("i")
         row_count = 0
         for span in spans:
             last_block = (span.end - 1) // self.capacity.block_size
-            bounds.extend((span.start, span.end, span.logit_count))
+            logit_count = span.logit_count
+            bounds.extend((span.start, span.end, logit_count, self._state_of(span.key)))
             tokens.extend(span.tokens[span.start : span.end])
             blocks.extend(span.blocks[: last_block + 1])
-            row_count += span.logit_count
-        logits = torch.empty(row_count, self._weights.unembedding.outputs, dtype=torch.float32)
-        self._forward(self._model, bounds, tokens, blocks, logits.data_ptr())
-        return logits[:, : self._vocabulary_size].contiguous()
+            row_count += logit_count
+        logits = torch.empty(row_count, padded(self._vocabulary_size), dtype=torch.float32)
+        step = (self._model, self._program, bounds, tokens, blocks, logits.data_ptr())
+        if embeddings:
+            table = embeddings[1].float().contiguous()
+            for index, row in enumerate(embeddings[0]):
+                tokens[row] = -1 - index
+            self._run(*step, table.data_ptr(), len(table))
+        else:
+            self._run(*step)
+        return logits if logits.shape[1] == self._vocabulary_size else logits[:, : self._vocabulary_size].contiguous()
 
     def release(self, key: int) -> None:
-        """Does nothing, since all of a sequence's state is in its blocks."""
+        if key in self._states:
+            self._free_states.append(self._states.pop(key))
+
+    def _state_of(self, key: int) -> int:
+        if self.capacity.state_count and key not in self._states:
+            self._states[key] = self._free_states.pop()
+        return self._states.get(key, 0)
 
 
-def fused_forward(source: ModelSource, config: PreTrainedConfig, options: EngineOptions) -> FusedForward:
+def fused_forward(
+    model: PreTrainedModel, checkpoint: Checkpoint, packer: Packer, options: EngineOptions
+) -> FusedForward:
     """A FusedForward that has given transformers' logits in a trial. Otherwise it raises Unsupported."""
-    trial = Trial(streaming_model(source, config), torch.device("cpu"))  # First, so that it adds nothing to the peak.
-    forward = FusedForward(source, config, options)
-    reason = trial.disagreement(forward, torch.int8 if options.quantize else torch.bfloat16)
+    trial = Trial(streaming_model(model, checkpoint), torch.device("cpu"))  # First, to keep the peak low.
+    forward = FusedForward(model, checkpoint, packer, options)
+    reason = trial.disagreement(forward, TRIAL_PRECISIONS[options.quantize])
     if reason:
         raise Unsupported(reason)
     return forward

@@ -1,79 +1,229 @@
-"""How a matrix's weights are stored. native/model.h describes the layouts."""
+"""Packs matrices into the formats that native/program.h describes, a few outputs at a time."""
 
 import math
-from enum import IntEnum
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
+from raysponse.backend.cpu.arena import Arena, padded
+from raysponse.backend.cpu.processor import InstructionSet
+from raysponse.backend.cpu.structs import GROUP, PLANES, Format, Matrix
+from raysponse.backend.weights.checkpoint import Checkpoint
+from raysponse.backend.weights.experts import ExpertLayout
+from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix, as_floats
+from raysponse.backend.weights.rounding import TINY, round_to
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
 
-GROUP = 256
-PLANES = 4
-CHUNK_WEIGHTS = 1 << 19  # Converted at a time, so that their floats stay in the processor's cache.
-WEIGHT_LENGTH = 65500  # Times ACTIVATION_LENGTH in native/fixed.h, with room for rounding, it is below 2**31.
-SMALLEST_SCALE = 2.0**-100
+WEIGHT_LENGTH = 65500  # Times ACTIVATION_LENGTH in native/products/fixed.h, and rounded, it is below 2**31.
+HEAD_BITS = 6  # The least for the embedding and the head, which suffer most from rounding.
+LARGEST_SCALE_EXPONENT = 14
 
-
-class WeightFormat(IntEnum):
-    BFLOAT16 = 0
-    INT16 = 1
-    INT8 = 2
+FLOAT_FORMATS = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16, torch.float32: Format.FLOAT32}
+CODE_FORMATS = {4: Format.CODES4, 5: Format.CODES5, 6: Format.CODES6, 8: Format.CODES8}
+FORMAT_NAMES = {Format.CODES4: "int4", Format.CODES5: "int5", Format.CODES6: "int6", Format.CODES8: "int8"}
 
 
-DTYPES = {WeightFormat.BFLOAT16: torch.bfloat16, WeightFormat.INT16: torch.int16, WeightFormat.INT8: torch.int8}
+class Panels(NamedTuple):
+    """Some whole panels of a matrix."""
+
+    format: Format
+    planes: torch.Tensor  # [plane, panel, ...]
+    group: int = 0
+    scales: torch.Tensor | None = None  # float32 [outputs, groups, scales and any offsets]
+    fine: torch.Tensor | None = None  # int8 [outputs, blocks, 2]
 
 
-def choose_format(instruction_set: str, options: EngineOptions) -> WeightFormat:
-    if options.quantize == "int8":
-        return WeightFormat.INT8
-    return WeightFormat.INT16 if instruction_set == "avx2" and options.dtype == "auto" else WeightFormat.BFLOAT16
+class Packer:
+    """Chooses each matrix's format, and owns the memory. Whoever packs the same matrix again shares the first copy."""
+
+    def __init__(self, instruction_set: InstructionSet, options: EngineOptions, head_bits: int = HEAD_BITS) -> None:
+        self.instruction_set = instruction_set
+        self.arena = Arena()
+        self.weight_counts: Counter[Format] = Counter()
+        self._bits = {None: None, "int8": 8, "int4": 4}[options.quantize]
+        self._head_bits = head_bits
+        self._wants_bfloat16 = options.dtype == "bfloat16"
+        self._packed: dict[StoredMatrix, Matrix] = {}
+
+    @property
+    def commonest_format(self) -> Format:
+        return self.weight_counts.most_common(1)[0][0]
+
+    @property
+    def description(self) -> str:
+        """How most weights are held, as a phrase for the log."""
+        return f"{FORMAT_NAMES.get(self.commonest_format, self.commonest_format.name.lower())} weights"
+
+    def pack(self, stored: StoredMatrix, bias: torch.Tensor | None = None, *, is_head: bool = False) -> Matrix:
+        """`is_head` is for the embedding too."""
+        bits = self._bits and max(self._bits, self._head_bits if is_head else 0)
+        return self._pack_once(stored, bias, lambda rows: self._panels(rows, bits))
+
+    def pack_exactly(self, stored: StoredMatrix, bias: torch.Tensor | None = None) -> Matrix:
+        """For a small matrix whose results must not be rounded, such as a router."""
+        return self._pack_once(stored, bias, lambda rows: self._float_panels(_padded(as_floats(rows))))
+
+    def estimate_bytes(self, model: torch.nn.Module, checkpoint: Checkpoint) -> int:
+        """About what all of a model's matrices would take, judged from the first outputs of each."""
+        counts: dict[StoredMatrix, int] = {}
+        for name, module in model.named_modules():
+            layout = ExpertLayout.of(module)
+            if layout:
+                counts |= {matrix: layout.count for matrix in checkpoint.expert(name, 0) if matrix}
+            elif isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+                counts[checkpoint.matrix(f"{name}.weight")] = 1
+        total = 0
+        for stored, count in counts.items():
+            panels = self._panels(stored.read(0, min(BLOCK, stored.outputs)), self._bits)
+            scale_bytes = 0 if panels.scales is None else 2 * panels.scales.numel()
+            fine_bytes = 0 if panels.fine is None else panels.fine.numel()
+            total += (panels.planes.nbytes + scale_bytes + fine_bytes) * count * padded(stored.outputs) // BLOCK
+        return total
+
+    def _pack_once(self, stored: StoredMatrix, bias: torch.Tensor | None, lay_out: Callable[[Rows], Panels]) -> Matrix:
+        if stored not in self._packed:
+            self._packed[stored] = self._write(stored, map(lay_out, map(_checked, stored.chunks(BLOCK))))
+        matrix = Matrix.from_buffer_copy(self._packed[stored])
+        if bias is not None:
+            matrix.bias = self.arena.keep_floats(bias)
+        return matrix
+
+    def _write(self, stored: StoredMatrix, chunks: Iterator[Panels]) -> Matrix:
+        first = next(chunks)
+        matrix = Matrix(inputs=padded(stored.inputs), outputs=padded(stored.outputs), format=first.format)
+        panel_count = matrix.outputs // self.instruction_set.side
+        shape = (len(first.planes), panel_count, *first.planes.shape[2:])
+        planes = self.arena.reserve(math.prod(shape) * first.planes.itemsize).view(first.planes.dtype).view(shape)
+        # Allocated whole, since pieces among the chunks' temporaries would keep the heap from shrinking.
+        scales = None if first.scales is None else first.scales.new_empty(matrix.outputs, *first.scales.shape[1:])
+        fine = None if first.fine is None else first.fine.new_empty(matrix.outputs, *first.fine.shape[1:])
+        start = 0
+        for chunk in chain([first], chunks):
+            end = start + chunk.planes.shape[1]
+            planes[:, start:end] = chunk.planes
+            for whole, own in ((scales, chunk.scales), (fine, chunk.fine)):
+                if whole is not None and own is not None:
+                    whole[start * self.instruction_set.side :][: len(own)] = own
+            start = end
+        matrix.weights = planes.data_ptr()
+        matrix.group = first.group
+        matrix.factor = 1
+        if scales is not None:
+            matrix.factor = 2.0 ** (math.frexp(max(TINY, scales.abs().max().item()))[1] - LARGEST_SCALE_EXPONENT)
+            matrix.has_offsets = scales.shape[2] == 2
+            matrix.scales = self.arena.keep(self._by_panel(scales.div_(matrix.factor).half()))
+        if fine is not None:
+            matrix.fine = self.arena.keep(self._by_panel(fine))
+        self.weight_counts[first.format] += stored.outputs * stored.inputs
+        return matrix
+
+    def _by_panel(self, factors: torch.Tensor) -> torch.Tensor:
+        return torch.unflatten(factors, 0, (-1, self.instruction_set.side)).permute(0, 2, 3, 1)
+
+    def _panels(self, rows: Rows, bits: int | None) -> Panels:
+        if isinstance(rows, Quantized) and rows.bits <= (bits or 8) and _has_kernel(rows):
+            return self._quantized_panels(_padded_codes(rows))
+        if bits:
+            return self._quantized_panels(round_to(bits, _padded(as_floats(rows))))
+        floats = _padded(rows.floats().bfloat16() if isinstance(rows, Quantized) else rows)
+        if self._wants_bfloat16:
+            return self._float_panels(floats.bfloat16())
+        if floats.dtype == torch.bfloat16 and self.instruction_set.name == "avx2":  # It is faster at integers.
+            return self._int16_panels(floats.float())
+        return self._float_panels(floats)
+
+    def _float_panels(self, weights: torch.Tensor) -> Panels:
+        units = weights.contiguous().view(torch.int32) if weights.dtype == torch.bfloat16 else weights
+        return Panels(FLOAT_FORMATS[weights.dtype], units.unflatten(0, (-1, self.instruction_set.side)).mT[None])
+
+    def _int16_panels(self, weights: torch.Tensor) -> Panels:
+        """Each scale is a power of two, so all but the smallest bfloat16 weights stay exact."""
+        scales = []
+        for group in weights.split(GROUP, dim=1):
+            peaks = group.abs().amax(dim=1, keepdim=True)
+            lengths = group.norm(dim=1, keepdim=True)
+            least = torch.maximum(peaks / 32767, lengths / WEIGHT_LENGTH).clamp(min=TINY)
+            scales.append(least.log2().ceil().exp2())
+            group.div_(scales[-1])
+        pairs = weights.round_().to(torch.int16).view(torch.int32)
+        return Panels(Format.INT16, self._fixed_planes(pairs), GROUP, torch.stack(scales, dim=1))
+
+    def _fixed_planes(self, pairs: torch.Tensor) -> torch.Tensor:
+        side = self.instruction_set.side
+        return pairs.view(len(pairs) // side, side, -1, PLANES, side // PLANES // 2).permute(3, 0, 2, 4, 1)
+
+    def _quantized_panels(self, rows: Quantized) -> Panels:
+        codes = rows.codes.contiguous()
+        if rows.bits == 8 and not self.instruction_set.multiplies_bytes:
+            group = math.gcd(rows.group, GROUP)
+            scales = rows.scales.repeat_interleave(rows.group // group, 1)[:, : math.ceil(codes.shape[1] / group)]
+            return Panels(Format.INT8, self._fixed_planes((codes ^ 128).view(torch.int16)), group, scales[..., None])
+        quads = codes.view(torch.int32).view(len(codes), -1, BLOCK // 4).permute(2, 0, 1).contiguous()
+        planes = _bit_planes(quads, rows.bits).unflatten(1, (-1, self.instruction_set.side)).mT
+        factors = [rows.scales / 2 if rows.is_fp4 else rows.scales]  # The kernels double FP4's values.
+        if rows.offsets is not None:
+            factors.append(rows.offsets)
+        weight_format = Format.FP4 if rows.is_fp4 else CODE_FORMATS[rows.bits]
+        return Panels(weight_format, planes, rows.group, torch.stack(factors, dim=2), _fine_pairs(rows))
 
 
-def packed_bytes(weight: torch.Tensor, weight_format: WeightFormat) -> int:
-    outputs, inputs = weight.shape
-    scale_bytes = 0 if weight_format is WeightFormat.BFLOAT16 else 4 * math.ceil(inputs / GROUP)
-    return outputs * (inputs * DTYPES[weight_format].itemsize + scale_bytes)
+def _has_kernel(rows: Quantized) -> bool:
+    inputs = rows.codes.shape[1]
+    if rows.bits not in CODE_FORMATS:
+        return False
+    if rows.bits == 8:
+        return rows.offsets is None and rows.fine_scales is None
+    if rows.bits == 6:
+        return rows.offsets is None and rows.fine_scales is not None and rows.fine_scales.shape[1] * 16 == inputs
+    if rows.fine_scales is None:
+        return rows.fine_offsets is None
+    return rows.fine_offsets is not None and rows.fine_scales.shape[1] * BLOCK == inputs
 
 
-def pack(weight: torch.Tensor, side: int, weight_format: WeightFormat, packed: torch.Tensor) -> None:
-    """Writes a matrix as bricks into `packed`, which is `packed_bytes` long."""
-    if weight_format is WeightFormat.BFLOAT16:
-        _pack_floats(weight, side, packed)
-    else:
-        _pack_integers(weight, side, weight_format, packed)
+def _bit_planes(quads: torch.Tensor, bits: int) -> torch.Tensor:
+    """The planes of native/products/codes.h, from [quad, output, block] with four codes in each int32."""
+    if bits == 8:
+        return quads
+    planes = list(quads[:4] & 0x0F0F0F0F | (quads[4:] & 0x0F0F0F0F) << 4)
+    top_bits = bits - 4
+    for own_quads in quads.chunk(top_bits) if top_bits else ():
+        plane = torch.zeros_like(quads[0])
+        for index, tops in enumerate(own_quads >> 4 & 0x03030303):
+            plane |= tops << top_bits * index
+        planes.append(plane)
+    return torch.stack(planes)
 
 
-def _pack_floats(weight: torch.Tensor, side: int, packed: torch.Tensor) -> None:
-    pair_count = weight.shape[1] // 2
-    pairs = weight.to(torch.bfloat16).view(torch.int32).view(-1, side, pair_count)
-    packed.view(torch.int32).view(-1, pair_count, side).copy_(pairs.mT)
+def _fine_pairs(rows: Quantized) -> torch.Tensor | None:
+    if rows.fine_scales is None:
+        return None
+    if rows.fine_offsets is None:
+        return torch.unflatten(rows.fine_scales, 1, (-1, 2))
+    return torch.stack([rows.fine_scales, rows.fine_offsets], dim=2)
 
 
-def _pack_integers(weight: torch.Tensor, side: int, weight_format: WeightFormat, packed: torch.Tensor) -> None:
-    outputs, inputs = weight.shape
-    dtype = DTYPES[weight_format]
-    pair_dtype = torch.int16 if weight_format is WeightFormat.INT8 else torch.int32
-    weight_bytes = weight.numel() * dtype.itemsize
-    panel_count = outputs // side
-    slice_pairs = side // PLANES // 2
-    planes = packed[:weight_bytes].view(pair_dtype).view(PLANES, panel_count, inputs // side, slice_pairs, side)
-    all_scales = packed[weight_bytes:].view(torch.float32).view(panel_count, -1, side)
-    chunk_panels = max(1, CHUNK_WEIGHTS // (side * inputs))
-    for first in range(0, panel_count, chunk_panels):
-        end = first + chunk_panels
-        chunk = weight[first * side : end * side].to(torch.float32, copy=True)
-        for index, group in enumerate(chunk.split(GROUP, dim=1)):
-            scales = _scales(group, weight_format)
-            all_scales[first:end, index] = scales.view(-1, side)
-            group.div_(scales)
-        pairs = chunk.round_().to(dtype).view(pair_dtype).view(-1, side, inputs // side, PLANES, slice_pairs)
-        planes[:, first:end] = pairs.permute(3, 0, 2, 4, 1)
+def _checked(rows: Rows) -> Rows:
+    """A trial would miss a value in an embedding or an expert that its tokens don't use."""
+    for floats in (rows.scales, rows.offsets) if isinstance(rows, Quantized) else (rows,):
+        if floats is not None and not torch.stack(floats.aminmax()).isfinite().all():
+            raise StartupError("The model's logits would be NaN or infinite, since its weights hold such values.")
+    return rows
 
 
-def _scales(group: torch.Tensor, weight_format: WeightFormat) -> torch.Tensor:
-    peaks = group.abs().amax(dim=1, keepdim=True)
-    if weight_format is WeightFormat.INT8:
-        return (peaks / 127).clamp(min=SMALLEST_SCALE)
-    lengths = group.norm(dim=1, keepdim=True)
-    least = torch.maximum(peaks / 32767, lengths / WEIGHT_LENGTH).clamp(min=SMALLEST_SCALE)
-    return least.log2().ceil().exp2()  # With a power of two, all but the smallest bfloat16 weights stay exact.
+def _padded(weights: torch.Tensor) -> torch.Tensor:
+    outputs, inputs = weights.shape
+    return pad(weights, (0, -inputs % BLOCK, 0, -outputs % BLOCK)) if outputs % BLOCK or inputs % BLOCK else weights
+
+
+def _padded_codes(rows: Quantized) -> Quantized:
+    """Outputs that are added have a scale of zero, and inputs that are added only ever meet zeros."""
+    margin = -len(rows.codes) % BLOCK
+    factors = {name: value for name, value in vars(rows).items() if isinstance(value, torch.Tensor)}
+    grown = {name: pad(value, (0, 0, 0, margin)) for name, value in factors.items() if margin}
+    return replace(rows, **grown | {"codes": _padded(rows.codes)})  # type: ignore[arg-type]

@@ -1,46 +1,79 @@
-"""transformers' own model with its weights left on disk, as the reference for the fused CPU path's trial."""
+"""transformers' own model with its weights left on disk, as the reference for a trial of our kernels."""
 
-from __future__ import annotations
-
+import copy
 from functools import partial
 
 import torch
-import transformers
+from torch import nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.weights import read_weight
-from raysponse.backend.model.checks import check_finite
-from raysponse.backend.model.hf_model import empty_model
-from raysponse.core.model_source import ModelSource
+from raysponse.backend.weights.checkpoint import Checkpoint
+from raysponse.backend.weights.experts import ExpertLayout, expert_layouts
+from raysponse.backend.weights.fill import fill_model
+from raysponse.backend.weights.matrix import StoredMatrix, as_floats
+from raysponse.backend.weights.weight import read_into
 
-_CHUNK_WEIGHTS = 1 << 19  # Widened to float32 at a time, so that they stay in the processor's cache.
 
-
-def streaming_model(source: ModelSource, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
-    """A float32 model that maps each matrix only while it uses it, so a pass needs memory for just the largest."""
-    model = empty_model(source, config)
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Embedding):
-            module.forward = partial(_embed, source, name)  # type: ignore[method-assign]
-        elif isinstance(module, torch.nn.Linear):
-            module.forward = partial(_linear, source, name, module.bias is not None)  # type: ignore[method-assign]
-        else:
-            own_names = [own for own, _ in module.named_parameters(recurse=False)]
-            for own in own_names:
-                setattr(module, own, torch.nn.Parameter(read_weight(source, f"{name}.{own}").float()))
-    decoder = model.base_model
-    decoder.rotary_emb = type(decoder.rotary_emb)(model.config)  # Its frequencies are computed, and not stored.
+def streaming_model(empty: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
+    """A float32 copy of a model on the meta device, for text alone. It reads each matrix only while it uses it."""
+    model: PreTrainedModel = copy.deepcopy(empty).float()
+    text_modules = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    layouts = expert_layouts(model)
+    streamed = {
+        name: module
+        for name, module in model.named_modules()
+        if module in text_modules and (isinstance(module, nn.Linear | nn.Embedding) or name in layouts)
+    }
+    towers = {name for name, module in model.named_modules() if module not in text_modules}
+    fill_model(model, checkpoint, torch.device("cpu"), skipped={*streamed, *towers})
+    for name, module in streamed.items():
+        _stream(module, name, checkpoint, layouts.get(name))
+    model.get_decoder().config._experts_implementation = "eager"  # It takes one expert's matrix at a time.
     return model
 
 
-def _embed(source: ModelSource, name: str, tokens: torch.Tensor) -> torch.Tensor:
-    table = read_weight(source, f"{name}.weight")
-    check_finite(f"{name}.weight", table)  # Every value of the other matrices reaches the trial's logits.
-    return table[tokens].float()
+def _stream(module: nn.Module, name: str, checkpoint: Checkpoint, layout: ExpertLayout | None) -> None:
+    for own, parameter in list(module.named_parameters(recurse=False)):
+        delattr(module, own)
+        if layout and layout.roles_in(own):
+            setattr(module, own, _StreamedExperts(checkpoint, name, layout, own, parameter.shape))
+        elif own == "weight":  # Some models look at its type, or at a row that text never uses.
+            module.weight = torch.zeros(()).expand(parameter.shape)
+        else:
+            setattr(module, own, checkpoint.tensor(f"{name}.{own}").float())
+    if not layout:
+        forward = _embed if isinstance(module, nn.Embedding) else _linear
+        module.forward = partial(forward, module, checkpoint.matrix(f"{name}.weight"))
 
 
-def _linear(source: ModelSource, name: str, has_bias: bool, states: torch.Tensor) -> torch.Tensor:
-    weight = read_weight(source, f"{name}.weight")
-    chunks = weight.split(max(1, _CHUNK_WEIGHTS // weight.shape[1]))
-    output = torch.cat([functional.linear(states, chunk.float()) for chunk in chunks], dim=-1)
-    return output + read_weight(source, f"{name}.bias") if has_bias else output
+def _embed(module: nn.Module, table: StoredMatrix, tokens: torch.Tensor) -> torch.Tensor:
+    """Runs the module's own forward, which may scale, on a table of just these tokens."""
+    small = copy.copy(module)
+    small.weight = torch.cat([as_floats(table.read(token, token + 1)) for token in tokens.flatten().tolist()])
+    small.padding_idx = None  # type: ignore[assignment]
+    embedded: torch.Tensor = type(module).forward(small, torch.arange(tokens.numel()).view_as(tokens))
+    return embedded
+
+
+def _linear(module: nn.Module, matrix: StoredMatrix, states: torch.Tensor) -> torch.Tensor:
+    output = torch.cat([functional.linear(states, as_floats(rows)) for rows in matrix.chunks()], dim=-1)
+    return output + module.bias if isinstance(module.bias, torch.Tensor) else output
+
+
+class _StreamedExperts:
+    """Stands in for a parameter that stacks all experts, and reads the one that is asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, module: str, layout: ExpertLayout, name: str, shape: torch.Size) -> None:
+        self._checkpoint = checkpoint
+        self._module = module
+        self._layout = layout
+        self._name = name
+        self._shape = shape
+
+    def __getitem__(self, index: torch.Tensor) -> torch.Tensor:
+        expert = self._checkpoint.expert(self._module, int(index))
+        stack = torch.empty(1, *self._shape[1:])
+        for role in self._layout.roles_in(self._name):
+            read_into(self._layout.view(stack, role, 0), getattr(expert, role))
+        return stack[0]

@@ -12,7 +12,7 @@ from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
 
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1, torch.int8: 0.2}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1, torch.int8: 0.2, torch.quint4x2: 0.6}
 TRIAL_STEP_TOKENS = 8  # The most that one of its steps holds.
 _LENGTH = 10  # Within one block.
 _PROMPT_LENGTH = 7

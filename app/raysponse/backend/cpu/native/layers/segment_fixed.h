@@ -16,7 +16,7 @@ INLINE void score_rows(int rows, const struct segment *segment, const struct que
             add_fixed_brick(rows, INT16, sums, queries->fixed[brick], (const char *)(keys + brick * BRICK),
                             slice_bytes(INT16), (const char *)*upcoming++);
         }
-        const float *scales = cached_scales(segment->model, keys);
+        const float *scales = cached_scales(keys, segment->head_bricks * SIDE);
         UNROLLED for (int index = 0; index < 2 * rows; index++) {
             vector sum = to_floats(sums[index / 2][index % 2]);
             store(scores + index * LANES, sum * load(scales + index % 2 * LANES) * queries->scales[index / 2]);
@@ -31,7 +31,7 @@ INLINE float weigh_fixed(const struct segment *segment, struct queries *queries,
     int blocks = segment->blocks;
     vector total = broadcast(0), scaled_total = total, highest = total;
     for (int block = 0; block < blocks; block++) {
-        const float *scales = cached_scales(segment->model, segment->heads[block]) + SIDE;
+        const float *scales = cached_scales(segment->heads[block], segment->head_bricks * SIDE) + SIDE;
         float *at = scores + block * TILE;
         vector left = power_of_two(load(at) - peak), right = power_of_two(load(at + LANES) - peak);
         total += left + right;

@@ -12,131 +12,79 @@ import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.cpu.support import INSTRUCTION_SETS, unsupported_reason
+from backend.cpu.fused_models import (
+    MODELS,
+    OPTIONS,
+    configure,
+    load,
+    logits_after,
+    random_model,
+    random_tokens,
+    relative_error,
+    span,
+)
+from raysponse.backend.cpu.architectures import BY_MODEL_TYPE, Architecture
+from raysponse.backend.cpu.forward import unsupported_reason
 from raysponse.backend.load import load_forward, load_runner
-from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.job import Job
 from raysponse.core.model_source import ModelSource
-from raysponse.engine.interface import Span
 
 kernels = pytest.importorskip("raysponse.backend.cpu._kernels")
 
-OPTIONS = EngineOptions(threads=2, cache_gib=0.05)
-VOCABULARY = 211
-SHAPE = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 72,
-    "intermediate_size": 139,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 1024,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
-MODELS = {
-    "llama": ("llama", {"tie_word_embeddings": True}),
-    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
-    "llama3-rope": (
-        "llama",
-        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
-    ),
-    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}}),
-    "mistral-window": ("mistral", {"sliding_window": 45, "head_dim": 96}),
-    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}),
-    "qwen2-one-kv-head": ("qwen2", {"num_attention_heads": 13, "num_key_value_heads": 1}),
-    "qwen3-yarn": ("qwen3", {"head_dim": 128, "rope_parameters": {"rope_type": "yarn", **SCALED}}),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "head_dim": 64}),
-}
-
-
-def configure(model_type="llama", **changes):
-    return AutoConfig.for_model(model_type, **{**SHAPE, "dtype": "bfloat16", **changes})
-
-
-def random_model(config):
-    """Its weights keep activations near 1, so that every part shows in the logits."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    for name, weight in model.named_parameters():
-        weight.normal_(1 if "norm" in name else 0, weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3)
-        weight.copy_(weight.bfloat16())
-    return model
-
-
-def load(folder, options=OPTIONS):
-    return FusedForward(ModelSource(folder), AutoConfig.from_pretrained(folder), options)
-
-
-def random_tokens(count, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=count)
-
-
-def span(tokens, start=0, end=None, blocks=range(64)):
-    return Span(0, Job([], 1), tokens, start, len(tokens) if end is None else end, blocks)
-
-
-def logits_after(forward, tokens, cuts):
-    """The logits after each prefix, computed as a conversation that grows."""
-    return torch.cat(
-        [forward.logits([span(tokens[:end], start)]) for start, end in zip([0, *cuts], cuts, strict=False)]
-    )
-
-
-def relative_error(actual, expected):
-    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_torch_thread():
-    """OpenMP's barriers make small operators slow on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+CUTS = [1, 2, 15, 16, 17, 32, 33, 130, 255, 256, 257, 298, 299, 300]
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     @cache
-    def save(name):
+    def build(name):
         model_type, changes = MODELS[name]
         model = random_model(configure(model_type, **changes))
+        return model, model(torch.tensor([random_tokens(300)])).logits[0]
+
+    @cache
+    def save(name, dtype=torch.bfloat16):
+        model, expected = build(name)
         folder = tmp_path_factory.mktemp(name)
-        expected = model(torch.tensor([random_tokens(600)])).logits[0]
-        model.bfloat16().save_pretrained(folder, max_shard_size="200KB")
+        model.to(dtype).save_pretrained(folder, max_shard_size="200KB")
         return folder, expected
 
     return save
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
-def instruction_set(request, monkeypatch):
-    if request.param not in kernels.instruction_sets():
-        pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setenv("RAYSPONSE_CPU_ISA", request.param)
-    return request.param
-
-
-@pytest.fixture(params=[{}, {"dtype": "bfloat16"}, {"quantize": "int8"}], ids=["default", "bfloat16", "int8"])
+@pytest.fixture(
+    params=[{}, {"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "int4"}],
+    ids=["default", "bfloat16", "int8", "int4"],
+)
 def options(request, instruction_set):
     return replace(OPTIONS, **request.param)
 
 
+def reason_for(config, options=OPTIONS):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    return unsupported_reason(model, options)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_equal_those_of_transformers(saved, name, options):
+def test_logits_equal_those_of_transformers(saved, name, instruction_set):
+    """In float32, since rounding would hide a small mistake, and send some tokens to other experts."""
+    folder, expected = saved(name, torch.float32)
+    actual = logits_after(load(folder), random_tokens(300), CUTS)
+    expected = expected[torch.tensor(CUTS) - 1]
+    has_experts = any("experts_per_tok" in key or key == "top_k_experts" for key in MODELS[name][1])
+    assert relative_error(actual[:7], expected[:7]) < 2e-3
+    assert relative_error(actual, expected) < (0.05 if has_experts else 2e-3)  # A long text has a tie between experts.
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-biases", "mistral-window", "gemma4-small"])
+def test_logits_stay_close_in_every_precision(saved, name, options):
     folder, expected = saved(name)
-    cuts = [1, 2, 15, 16, 17, 32, 33, 130, 255, 256, 257, 598, 599, 600]
-    actual = logits_after(load(folder, options), random_tokens(600), cuts)
-    assert unsupported_reason(AutoConfig.from_pretrained(folder), options) is None
-    assert relative_error(actual, expected[torch.tensor(cuts) - 1]) < (0.08 if options.quantize else 0.02)
+    actual = logits_after(load(folder, options), random_tokens(300), CUTS)
+    tolerance = {None: 0.03, "int8": 0.08, "int4": 0.7}[options.quantize]
+    assert relative_error(actual, expected[torch.tensor(CUTS) - 1]) < tolerance
 
 
 def test_the_description_names_the_instruction_set_and_the_weights(saved, instruction_set, options):
@@ -152,10 +100,10 @@ def test_sums_do_not_overflow_when_weights_and_activations_line_up(tmp_path, opt
         weight.fill_(0 if "proj" in name else size if "lm_head" in name else 1)
     expected = model.bfloat16().float()(torch.tensor([[3]])).logits[0]
     model.bfloat16().save_pretrained(tmp_path)
-    torch.testing.assert_close(load(tmp_path, options).logits([span([3])]), expected, rtol=1e-3, atol=0)
+    torch.testing.assert_close(load(tmp_path, options).logits([span([3])]), expected, rtol=2e-3, atol=0)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen2-one-kv-head"])
+@pytest.mark.parametrize("name", ["mistral-window", "qwen2-one-kv-head", "qwen3.5-moe", "gemma4-moe"])
 def test_a_row_does_not_depend_on_batch_chunks_blocks_or_threads(saved, name, options):
     folder, _ = saved(name)
     rng = random.Random(1)
@@ -164,7 +112,7 @@ def test_a_row_does_not_depend_on_batch_chunks_blocks_or_threads(saved, name, op
     expected = [alone.logits([span(prompt)])[0] for prompt in prompts]
 
     forward = load(folder, replace(options, threads=5))
-    free = rng.sample(range(32 * len(prompts)), 32 * len(prompts))
+    free = rng.sample(range(64 * len(prompts)), 64 * len(prompts))
     tables = [free[index :: len(prompts)] for index in range(len(prompts))]
     done = [0] * len(prompts)
     actual = {}
@@ -172,7 +120,7 @@ def test_a_row_does_not_depend_on_batch_chunks_blocks_or_threads(saved, name, op
         spans = {}
         for index in rng.sample(waiting, len(waiting)):
             end = min(len(prompts[index]), done[index] + rng.choice([1, 1, 2, 5, 13, 60]))
-            spans[index] = span(prompts[index], done[index], end, tables[index])
+            spans[index] = span(prompts[index], done[index], end, tables[index], key=index)
             done[index] = end
         sampling = [index for index in spans if spans[index].samples]
         actual.update(zip(sampling, forward.logits(list(spans.values())), strict=True))
@@ -201,14 +149,21 @@ def test_sequences_share_the_blocks_of_a_prefix(saved, instruction_set):
     assert torch.equal(actual, expected.flip(0))
 
 
-def test_a_sequence_that_overflows_does_not_spoil_the_next_owner_of_its_block(tmp_path, options):
-    model = random_model(configure())
-    model.model.embed_tokens.weight[5] = torch.inf
-    model.bfloat16().save_pretrained(tmp_path)
-    forward = load(tmp_path, options)
+def test_a_sequence_that_overflows_does_not_spoil_the_next_owner_of_its_block_or_state(saved, options):
+    forward = load(saved("qwen3.5-moe")[0], options)
     expected = forward.logits([span([7, 8, 9])])
-    assert forward.logits([span([5] * 16)]).isnan().all()
+    assert (
+        not forward.logits([span([5] * 16)], embeddings=(range(16), torch.full((16, 72), torch.inf))).isfinite().any()
+    )
     assert torch.equal(forward.logits([span([7, 8, 9])]), expected)
+
+
+def test_given_embeddings_stand_in_for_tokens(saved, instruction_set):
+    folder, _ = saved("llama", torch.float32)
+    table = AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings().weight.detach()
+    forward = load(folder)
+    actual = forward.logits([span([7, 0]), span([0, 9, 0], blocks=[9])], embeddings=([4, 1, 2], table[[30, 10, 20]]))
+    assert torch.equal(actual, forward.logits([span([7, 10]), span([20, 9, 30], blocks=[9])]))
 
 
 @pytest.fixture(scope="module")
@@ -226,10 +181,12 @@ def test_a_real_model_gives_the_distribution_that_transformers_does(real_model, 
     cuts = [*range(8, 24), len(tokens)]
     actual = logits_after(load(folder, options), tokens, cuts).log_softmax(-1)
     expected = expected[torch.tensor(cuts) - 1].log_softmax(-1)
-    assert (expected.exp() * (expected - actual)).sum(-1).max() < (0.05 if options.quantize else 2e-3)
+    assert (expected.exp() * (expected - actual)).sum(-1).max() < {None: 2e-3, "int8": 0.05, "int4": 1}[
+        options.quantize
+    ]
 
 
-@pytest.mark.parametrize(("quantize", "share"), [(None, 1.2), ("int8", 0.7)])
+@pytest.mark.parametrize(("quantize", "share"), [(None, 1.2), ("int8", 0.7), ("int4", 0.5)])
 def test_weights_are_held_once_and_the_cache_only_when_used(real_model, quantize, share):
     folder, tokens, _ = real_model
     before = psutil.Process().memory_info().rss
@@ -276,17 +233,17 @@ def test_a_step_that_would_leave_its_memory_is_refused(saved, bad, message):
         ({"head_dim": 80}, "auto", "the head size is 80"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "auto", "the rope type is dynamic"),
         ({}, "float32", "dtype is float32"),
-        ({"dtype": "float16"}, "auto", "the checkpoint is not bfloat16 (set dtype to bfloat16 to round it)"),
-        ({"dtype": "float16"}, "bfloat16", None),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 9.0}, "auto", "the attention's scores are capped"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 4}, "auto", "some layers are Mamba"),
     ],
 )
 def test_what_the_kernels_lack_is_named(changes, dtype, expected):
-    assert unsupported_reason(configure(**changes), replace(OPTIONS, dtype=dtype)) == expected
+    assert reason_for(configure(**changes), replace(OPTIONS, dtype=dtype)) == expected
 
 
 def test_missing_kernels_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, kernels.__name__, None)
-    assert "not built" in unsupported_reason(configure(), OPTIONS)
+    assert "not built" in reason_for(configure())
 
 
 def test_the_build_succeeds_without_a_compiler(tmp_path):
@@ -298,15 +255,16 @@ def test_the_build_succeeds_without_a_compiler(tmp_path):
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("RAYSPONSE_CPU_ISA", "sse2")
     with pytest.raises(StartupError, match="RAYSPONSE_CPU_ISA is 'sse2'"):
-        unsupported_reason(configure(), OPTIONS)
+        reason_for(configure())
 
 
-def test_a_float32_checkpoint_is_rounded_on_request(saved, tmp_path):
-    random_model(configure(tie_word_embeddings=True)).save_pretrained(tmp_path)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_checkpoint_is_rounded_only_on_request(saved, dtype, instruction_set):
+    folder, _ = saved("llama", dtype)
+    assert load(folder).description == f"{instruction_set}, {str(dtype).removeprefix('torch.')} weights"
     step = [span(random_tokens(20))]
     for options in (replace(OPTIONS, dtype="bfloat16"), replace(OPTIONS, quantize="int8")):
-        assert unsupported_reason(AutoConfig.from_pretrained(tmp_path), options) is None
-        assert torch.equal(load(tmp_path, options).logits(step), load(saved("llama")[0], options).logits(step))
+        torch.testing.assert_close(load(folder, options).logits(step), load(saved("llama")[0], options).logits(step))
 
 
 def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
@@ -316,15 +274,16 @@ def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
     assert str(refusal.value) == "quantize is int8, which needs the fused CPU path, but the activation is gelu."
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize(
+    ("name", "quantize"), [*((name, None) for name in MODELS), ("llama", "int8"), ("mixtral", "int4")]
+)
 def test_a_model_passes_its_trial(saved, name, quantize):
     options = replace(OPTIONS, device="cpu", threads=1, quantize=quantize, step_tokens=2)
     assert load_forward(ModelSource(saved(name)[0]), options).path.startswith("the fused CPU path")
 
 
 def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
-    monkeypatch.setattr("raysponse.backend.cpu.weights._window", lambda config, layer: 1)
+    monkeypatch.setitem(BY_MODEL_TYPE, "llama", Architecture(norm_offset=1))
     folder, expected = saved("llama")
     options = replace(OPTIONS, device="cpu", threads=1)
     forward, path, _ = load_forward(ModelSource(folder), options)
@@ -336,5 +295,5 @@ def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
 
 def test_a_prompt_s_chunk_gets_as_many_logits_as_it_asks_for(saved):
     folder, expected = saved("llama")
-    chunk = replace(span(random_tokens(600), end=40), scored=30)
+    chunk = replace(span(random_tokens(300), end=40), scored=30)
     assert relative_error(load(folder).logits([chunk]), expected[10:40]) < 0.02

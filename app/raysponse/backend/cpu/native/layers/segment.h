@@ -8,7 +8,6 @@
 #define MAX_SEGMENT_BRICKS (SEGMENT_BLOCKS * 2 * MAX_HEAD_BRICKS)
 
 struct segment {
-    const struct model *model;
     const bfloat16 **heads;     // One key-value head, in each of its blocks.
     const bfloat16 **upcoming;  // A brick to prefetch for each that is multiplied.
     int start, blocks, head_bricks;

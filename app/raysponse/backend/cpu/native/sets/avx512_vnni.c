@@ -1,0 +1,12 @@
+// The kernels for AVX-512 with the instruction that multiplies and adds pairs of integers.
+#define TARGET "avx512f,avx512bw,avx512vnni,fma,f16c"
+#define LANES 16
+#define TILE_ROWS 12
+#define INTRINSIC(name) _mm512_##name
+#define HAS_VNNI
+
+#include "x86.h"
+// The kernels are written in terms of that header.
+#include "run.h"
+
+const struct instruction_set avx512_vnni = {"avx512_vnni", SIDE, TILE_ROWS, MULTIPLIES_BYTES, run};
