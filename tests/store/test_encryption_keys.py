@@ -62,9 +62,13 @@ def test_format_1_needs_the_key_of_its_sealed_items(tmp_path):
         start(url, "new")
 
 
-def test_format_1_s_key_is_not_asked_of_an_app_that_serves_other_models(tmp_path):
+def test_format_1_s_key_is_not_asked_of_an_app_that_wrote_for_other_models(tmp_path):
     url = format_1(tmp_path)
-    start(url, "another app's", app=SEARCH, audience=apps.Audience(["other"], [""]))
+    audience = apps.Audience(["other"], [""])
+    with pytest.raises(StartupError, match="encryption key that this server lacks"):
+        start(url, "another app's", app=SEARCH, audience=audience)
+    sql(url, """INSERT INTO responses (id, tenant, created_at, body) VALUES ('a', '', 1, '{"model": "other"}')""")
+    start(url, "another app's", app=SEARCH, audience=audience)
     assert sql(url, "SELECT name FROM apps") == [("search",)]
 
 

@@ -118,10 +118,11 @@ async def unnamed_keys(db: AsyncConnection, audience: Audience) -> tuple[set[str
     unnamed = select(encryption_keys.c.id).where(encryption_keys.c.app_name == "")
     claimed = select(encryption_keys.c.id).where(encryption_keys.c.app_name != "")
     is_for_others = select(responses.c.id).where(responses.c.id == items.c.owner_id, ~audience.covers_response(db))
-    used = select(items.c.key_id).where(
-        items.c.key_id.in_(unnamed),
-        items.c.key_id.not_in(claimed),
-        items.c.tenant.in_(audience.tenants),
-        ~is_for_others.exists(),
+    used = select(items.c.key_id).where(items.c.key_id.in_(unnamed), items.c.key_id.not_in(claimed))
+    own_response = select(responses.c.id).where(
+        responses.c.app_id.is_(None), responses.c.body.is_not(None), audience.covers_response(db)
     )
+    # With no responses of its own beside them, those for others may be this app's, from before a change of model.
+    if await db.scalar(select(used.exists())) and await db.scalar(select(own_response.exists())):
+        used = used.where(items.c.tenant.in_(audience.tenants), ~is_for_others.exists())
     return set(await db.scalars(unnamed)), set(await db.scalars(used.distinct()))
