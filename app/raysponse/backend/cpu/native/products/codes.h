@@ -1,7 +1,7 @@
 // Products of quantized matrices, whose codes have 4 to 8 bits, with inputs that are rounded to bytes.
 //
-// A lane holds one output's codes for a quad of inputs, and a block is eight quads. Its codes are unpacked once into
-// registers, and then meet every row. A format of b bits has b planes:
+// A lane holds one output's codes for a quad of inputs, and a block is eight quads. A block is unpacked once, and
+// then meets every row. A format of b bits has b planes:
 //
 //   planes 0 to 3   the low nibbles are quads 0 to 3, and the high ones quads 4 to 7
 //   5 bits          bit q of plane 4 is the top bit of quad q
@@ -15,12 +15,15 @@
 #define PLANE_BLOCK_BYTES (4 * SIDE)
 #define BLOCKS_AHEAD (384 / PLANE_BLOCK_BYTES)
 
-// BLOCK inputs of one row.
+#define CODE_TILE_ROWS 4
+
+// BLOCK inputs of one row. A sum that starts from a `less_` value takes that much off each code that it multiplies.
 struct byte_block {
     int8_t values[BLOCK];
     float scale;
-    float sum;             // Of the values, times the scale. An offset multiplies it.
-    int32_t centering[2];  // For each half, the partial sum that takes 32 off every 6-bit code.
+    float sum;  // Of the values, times the scale. An offset multiplies it.
+    int32_t less_16;
+    int32_t less_32[2];  // For each half.
 };
 
 INLINE void to_bytes(const float *values, struct byte_block *block) {
@@ -29,15 +32,14 @@ INLINE void to_bytes(const float *values, struct byte_block *block) {
     float scale = lane_maximum(peaks) / 127 + 1e-36f;
     float inverse = 1 / scale;
     for (int at = 0; at < BLOCK; at += LANES) store_int8(block->values + at, load(values + at) * inverse);
-    int sum = 0;
-    for (int half = 0; half < 2; half++) {
-        int pairs[2] = {0, 0};
-        UNROLLED for (int at = 0; at < BLOCK / 2; at++) pairs[at / 2 % 2] += block->values[half * BLOCK / 2 + at];
-        block->centering[half] = partial_sum(-32 * pairs[0], -32 * pairs[1]);
-        sum += pairs[0] + pairs[1];
+    int sums[2][2] = {0};  // By half of the block, and by pair of the quad.
+    UNROLLED for (int at = 0; at < BLOCK; at += 2) {
+        sums[at / (BLOCK / 2)][at / 2 % 2] += block->values[at] + block->values[at + 1];
     }
     block->scale = scale;
-    block->sum = scale * sum;
+    block->sum = scale * (sums[0][0] + sums[0][1] + sums[1][0] + sums[1][1]);
+    block->less_16 = partial_sum(-16 * (sums[0][0] + sums[1][0]), -16 * (sums[0][1] + sums[1][1]));
+    for (int half = 0; half < 2; half++) block->less_32[half] = partial_sum(-32 * sums[half][0], -32 * sums[half][1]);
 }
 
 INLINE int bits_of(enum format format) {
@@ -45,10 +47,13 @@ INLINE int bits_of(enum format format) {
 }
 
 // The code that stands for 0, in a matrix that has no offsets.
-INLINE int zero_of(enum format format) { return format == FP4 ? 12 : 1 << (bits_of(format) - 1); }
+INLINE int zero_of(enum format format) { return format == FP4 ? 16 : 1 << (bits_of(format) - 1); }
 
-// Twice each FP4 value, which is an integer, plus 12.
-static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+// What a product takes off each code. Codes of 5 and 6 bits would otherwise overflow a partial sum.
+INLINE int centering_of(enum format format) { return format == CODES4 || format == CODES8 ? 0 : zero_of(format); }
+
+// Twice each FP4 value, which is an integer, plus 16.
+static const uint8_t FP4_CODES[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 // Where one vector of outputs is, as it moves through a panel's blocks.
 struct code_cursor {
@@ -81,17 +86,20 @@ INLINE integers unpack_quad(enum format format, const struct code_cursor *at, in
     return (integers)codes;
 }
 
-// A block's scale and offset. With 6 bits, they are the scales of its two halves instead.
+// The scale and the offset of a block's centered codes. With 6 bits, they are the scales of its two halves instead.
 INLINE void load_factors(enum format format, bool has_offsets, const struct code_cursor *at, int side,
                          vector factors[2]) {
     factors[0] = load_float16(at->scales + side * LANES);
-    if (has_offsets)
-        factors[1] = load_float16(at->scales + SIDE + side * LANES);
-    else
-        factors[1] = format == CODES6 ? factors[0] : factors[0] * (float)-zero_of(format);
-    if (!at->fine) return;
-    factors[0] *= load_int8_as_floats(at->fine + side * LANES);
-    factors[1] *= load_int8_as_floats(at->fine + SIDE + side * LANES);
+    factors[1] = has_offsets ? load_float16(at->scales + SIDE + side * LANES) : factors[0];
+    if (at->fine) {
+        factors[0] *= load_int8_as_floats(at->fine + side * LANES);
+        factors[1] *= load_int8_as_floats(at->fine + SIDE + side * LANES);
+    }
+    if (format == CODES6) return;
+    if (!has_offsets)
+        factors[1] = factors[0] * (float)(centering_of(format) - zero_of(format));
+    else if (centering_of(format))
+        factors[1] = multiply_add(factors[0], broadcast(centering_of(format)), factors[1]);
 }
 
 // Moves on to the next block. `left` counts the inputs that remain of the group.
@@ -113,8 +121,9 @@ KERNEL void unpack_coded_output(const struct matrix *matrix, int output, float *
         load_factors(matrix->format, matrix->has_offsets, &at, side, factors);
         for (int input = 0; input < BLOCK; input++) {
             int code = (uint32_t)unpack_quad(matrix->format, &at, side, input / 4)[lane] >> input % 4 * 8 & 0xff;
+            code -= centering_of(matrix->format);
             if (matrix->format == CODES6)
-                weights[first + input] = (code - 32) * factors[input / (BLOCK / 2)][lane];
+                weights[first + input] = code * factors[input / (BLOCK / 2)][lane];
             else
                 weights[first + input] = code * factors[0][lane] + factors[1][lane];
         }
@@ -122,49 +131,68 @@ KERNEL void unpack_coded_output(const struct matrix *matrix, int output, float *
     }
 }
 
-INLINE integers add_half(const integers codes[], const struct byte_block *input, int half, integers partial) {
-    UNROLLED for (int quad = half * QUADS / 2; quad < (half + 1) * QUADS / 2; quad++) {
-        partial = multiply_add_bytes(codes[quad], broadcast_bytes(input->values + 4 * quad), partial);
+struct unpacked_block {
+    integers codes[QUADS][2];
+    vector factors[2][2];  // By side.
+};
+
+// Adds one block's products to the totals of up to CODE_TILE_ROWS rows. With a cursor, it unpacks the codes as it goes.
+INLINE void add_code_tile(int rows, enum format format, const struct code_cursor *at,
+                          const struct unpacked_block *block, const struct byte_block *inputs, vector totals[][2]) {
+    int parts = format == CODES6 ? 2 : 1;  // Each has its own scale.
+    UNROLLED for (int part = 0; part < parts; part++) {
+        integers sums[CODE_TILE_ROWS][2];
+        UNROLLED for (int row = 0; row < rows; row++) {
+            const int32_t *start = format == CODES6 ? &inputs[row].less_32[part] : &inputs[row].less_16;
+            sums[row][0] = sums[row][1] = centering_of(format) ? broadcast_bytes(start) : (integers){0};
+        }
+        UNROLLED for (int quad = part * QUADS / parts; quad < (part + 1) * QUADS / parts; quad++) {
+            integers left = at ? unpack_quad(format, at, 0, quad) : block->codes[quad][0];
+            integers right = at ? unpack_quad(format, at, 1, quad) : block->codes[quad][1];
+            UNROLLED for (int row = 0; row < rows; row++) {
+                integers input = broadcast_bytes(inputs[row].values + 4 * quad);
+                sums[row][0] = multiply_add_bytes(left, input, sums[row][0]);
+                sums[row][1] = multiply_add_bytes(right, input, sums[row][1]);
+            }
+        }
+        UNROLLED for (int index = 0; index < 2 * rows; index++) {
+            const struct byte_block *input = &inputs[index / 2];
+            const vector *factors = block->factors[index % 2];
+            vector *total = &totals[index / 2][index % 2];
+            vector sum = to_floats(complete_sums(sums[index / 2][index % 2])) * factors[part];
+            if (format != CODES6) *total = multiply_add(factors[1], broadcast(input->sum), *total);
+            *total = multiply_add(sum, broadcast(input->scale), *total);
+        }
     }
-    return partial;
 }
 
-// A partial sum has room for a whole block of 4-bit codes, and for half a block of any that are centered or 5-bit.
-INLINE vector add_block(enum format format, const integers codes[], const vector factors[2],
-                        const struct byte_block *input, vector total) {
-    if (format == CODES6) {
-        vector first = to_floats(complete_sums(add_half(codes, input, 0, broadcast_bytes(&input->centering[0]))));
-        vector second = to_floats(complete_sums(add_half(codes, input, 1, broadcast_bytes(&input->centering[1]))));
-        return multiply_add(multiply_add(first, factors[0], second * factors[1]), broadcast(input->scale), total);
-    }
-    integers sums = add_half(codes, input, 0, (integers){0});
-    if (format == CODES4 || MULTIPLIES_BYTES)
-        sums = complete_sums(add_half(codes, input, 1, sums));
-    else
-        sums = complete_sums(sums) + complete_sums(add_half(codes, input, 1, (integers){0}));
-    total = multiply_add(factors[1], broadcast(input->sum), total);
-    return multiply_add(to_floats(sums) * factors[0], broadcast(input->scale), total);
-}
-
-// `inputs` is [block][rows], and `totals` [rows][2].
-INLINE void multiply_code_rows(int rows, enum format format, const struct matrix *matrix, int output,
-                               const struct byte_block *inputs, vector *totals) {
+// `inputs` is [block][rows]. With `is_one_tile`, `rows` must be a constant.
+INLINE void multiply_code_rows(int rows, bool is_one_tile, enum format format, const struct matrix *matrix, int output,
+                               const struct byte_block *restrict inputs, vector totals[restrict][2]) {
     struct code_cursor at = code_cursor_at(matrix, output);
     const struct matrix own = *matrix;  // The compiler can't know that writing the totals leaves it alone.
-    for (int index = 0; index < 2 * rows; index++) totals[index] = broadcast(0);
+    for (int row = 0; row < rows; row++) totals[row][0] = totals[row][1] = broadcast(0);
     for (int first = 0, left = own.group; first < own.inputs; first += BLOCK, inputs += rows) {
         UNROLLED for (int plane = 0; plane < bits_of(format); plane++) {
             prefetch_lines(at.codes + plane * at.plane_bytes + BLOCKS_AHEAD * PLANE_BLOCK_BYTES, PLANE_BLOCK_BYTES);
         }
         __builtin_prefetch(at.scales + 16 * SIDE, 0, 2);
         if (at.fine) __builtin_prefetch(at.fine + 24 * SIDE, 0, 2);
-        UNROLLED for (int side = 0; side < 2; side++) {
-            integers codes[QUADS];
-            UNROLLED for (int quad = 0; quad < QUADS; quad++) codes[quad] = unpack_quad(format, &at, side, quad);
-            vector factors[2];
-            load_factors(format, own.has_offsets, &at, side, factors);
-            for (int row = 0; row < rows; row++)
-                totals[2 * row + side] = add_block(format, codes, factors, inputs + row, totals[2 * row + side]);
+        struct unpacked_block block;
+        UNROLLED for (int side = 0; side < 2; side++)
+            load_factors(format, own.has_offsets, &at, side, block.factors[side]);
+        if (is_one_tile) {
+            add_code_tile(rows, format, &at, &block, inputs, totals);
+        } else {
+            UNROLLED for (int index = 0; index < 2 * QUADS; index++) {
+                block.codes[index / 2][index % 2] = unpack_quad(format, &at, index % 2, index / 2);
+            }
+            int row = 0;
+            ROLLED for (; row + CODE_TILE_ROWS <= rows; row += CODE_TILE_ROWS) {
+                add_code_tile(CODE_TILE_ROWS, format, NULL, &block, inputs + row, totals + row);
+            }
+            if (rows & 2) add_code_tile(2, format, NULL, &block, inputs + row, totals + row);
+            if (rows & 1) add_code_tile(1, format, NULL, &block, inputs + rows - 1, totals + rows - 1);
         }
         advance_cursor(&own, &at, &left);
     }
@@ -172,10 +200,14 @@ INLINE void multiply_code_rows(int rows, enum format format, const struct matrix
 
 INLINE void multiply_format(int rows, enum format format, const struct matrix *matrix, int output,
                             const struct byte_block *inputs, float *result) {
-    if (rows > 1) return multiply_code_rows(rows, format, matrix, output, inputs, (vector *)result);
-    vector totals[2];  // These stay in registers.
-    multiply_code_rows(1, format, matrix, output, inputs, totals);
-    memcpy(result, totals, sizeof totals);
+    vector(*totals)[2] = (void *)result;
+    switch (rows) {
+        case 1: return multiply_code_rows(1, true, format, matrix, output, inputs, totals);
+        case 2: return multiply_code_rows(2, true, format, matrix, output, inputs, totals);
+        case 3: return multiply_code_rows(3, true, format, matrix, output, inputs, totals);
+        case 4: return multiply_code_rows(4, true, format, matrix, output, inputs, totals);
+        default: return multiply_code_rows(rows, false, format, matrix, output, inputs, totals);
+    }
 }
 
 KERNEL __attribute__((noinline)) void multiply_codes(int rows, const struct matrix *matrix, int output,

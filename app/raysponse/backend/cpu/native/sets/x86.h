@@ -138,7 +138,10 @@ INLINE int32_t partial_sum(int first_pair, int second_pair) { return first_pair 
 #define MULTIPLIES_BYTES false
 
 INLINE integers multiply_add_bytes(integers codes, integers inputs, integers partial) {
-    return (integers)INTRINSIC(add_epi16)((packed)partial, INTRINSIC(maddubs_epi16)((packed)codes, (packed)inputs));
+    packed products = INTRINSIC(maddubs_epi16)((packed)codes, (packed)inputs);
+    packed sums = INTRINSIC(add_epi16)((packed)partial, products);
+    __asm__ volatile("" : "+v"(sums));  // Or the compiler reorders the sums and runs out of registers.
+    return (integers)sums;
 }
 
 INLINE integers complete_sums(integers partial) {
