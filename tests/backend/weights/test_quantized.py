@@ -70,7 +70,8 @@ def assert_same_logits(folder, model, dtype):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_rows_are_read_exactly_and_stay_packed_if_they_can(tmp_path, name):
+def test_any_rows_are_read_exactly_and_stay_packed_if_they_can(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("raysponse.backend.weights.matrix.CHUNK_WEIGHTS", 2000)  # Chunks then start within words.
     meant = write(tmp_path, FORMATS[name], skipped=["layers.1.self_attn"])
     checkpoint, _ = opened(tmp_path)
     assert_holds(checkpoint, meant)
@@ -103,6 +104,7 @@ def test_quantized_experts_give_the_logits_of_their_weights(tmp_path, model_type
     model = float_model(tmp_path, meant)
     assert_holds(opened(tmp_path)[0], model.state_dict())
     assert_same_logits(tmp_path, model, "float32")
+    assert_same_logits(tmp_path, model, "auto")
 
 
 @pytest.mark.parametrize(
