@@ -15,7 +15,7 @@ from raysponse.core.model_source import ModelSource
 from .config.lora import Adapter
 from .config.placement import Placement
 from .config.schema import ModelConfig
-from .config.vllm import check_installed
+from .config.vllm import check_installed, check_source
 from .model import ModelReplica
 
 
@@ -28,6 +28,7 @@ class VllmReplica(ModelReplica):
         self, config: ModelConfig, placement: Placement, checkpoint: ModelSource, options: EngineOptions
     ) -> VllmEngine:
         check_installed()
+        check_source(config, checkpoint)
         os.environ.update(ENVIRONMENT)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from raysponse.backend.vllm.client import Client  # vLLM reads some variables when it is imported.

@@ -12,6 +12,12 @@ def scripted(tmp_path_factory):
 
 
 @pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keeps the folders that describe models out of the user's cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
 def api(scripted):
     scripted.say("Hello.")
     return scripted

@@ -10,6 +10,8 @@ from rich.table import Table
 from raysponse.backend.forecast import forecast
 from raysponse.core.model_source import ModelSource
 from raysponse.core.request.settings import Settings
+from raysponse.core.source.adapter import ADAPTER_CONFIG
+from raysponse.core.source.files import read_json
 from raysponse.core.wire import JsonDict
 from raysponse.formats.detect import evidence
 from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS
@@ -17,6 +19,7 @@ from raysponse.prompt.capabilities import remedies
 from raysponse.service.models.served_model import ServedModel
 
 from ..config.schema import ModelConfig
+from ..config.vllm import check_source
 from ..served_models import served_model
 from .preflight import GIB, RAY_BYTES, REPLICA_BYTES, check_vllm, checked_apps
 
@@ -33,11 +36,12 @@ def examine(document: JsonDict, console: Console) -> bool:
     for app in checked_apps(document):
         for config in app.models:
             source = ModelSource.fetch(config.model, config.revision, weights=False)
+            check_source(config, source)
             _check_files(source)
             engine_findings, fits = _engine(config, source)
             model = served_model(config, app, source)
             table = Table("", "", title=config.served_name, title_justify="left", box=None, show_header=False)
-            for topic, finding in (*_format(config, model), *_defaults(model), *engine_findings):
+            for topic, finding in (*_files(source), *_format(config, model), *_defaults(model), *engine_findings):
                 table.add_row(topic, finding)
             console.print(table, "")
             all_fit &= fits
@@ -49,6 +53,16 @@ def _check_files(source: ModelSource) -> None:
     source.load_tokenizer()
     if source.has_weights:
         _ = source.tensors
+
+
+def _files(source: ModelSource) -> Findings:
+    if source.gguf:
+        gguf = source.gguf
+        size = f"{gguf.weight_bytes / GIB:.1f} GiB"
+        yield "GGUF", f"{gguf.files[0].name} ({gguf.architecture}, {gguf.file_type}, {size})"
+    if source.adapter:
+        base = read_json(source.adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
+        yield "Adapter", f"merged into {base} at load"
 
 
 def _format(config: ModelConfig, model: ServedModel) -> Findings:

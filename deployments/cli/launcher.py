@@ -25,6 +25,7 @@ from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 from ..config.schema import AppConfig, ModelConfig
+from ..config.vllm import check_source
 from ..ingress import INGRESS
 from ..remote import reason
 from .preflight import check_address, check_installation, check_memory, check_vllm, checked_apps
@@ -80,6 +81,7 @@ def _fetch_models(models: list[ModelConfig], console: Console) -> None:
         check_vllm(model)
         console.print(f"Fetching {model.model}")
         source = ModelSource.fetch(model.model, model.revision, weights=model.warm_replicas > 0)
+        check_source(model, source)
         if model.warm_replicas:
             warm.append((model, source))
     check_memory(warm)

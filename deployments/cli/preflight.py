@@ -82,7 +82,8 @@ def check_vllm(model: ModelConfig) -> None:
 
 
 def replica_bytes(model: ModelConfig, files: ModelSource) -> int:
-    return files.weight_bytes // (2 if model.quantize else 1) + REPLICA_BYTES
+    shrinks = model.quantize and not (files.gguf and files.gguf.is_quantized)
+    return files.weight_bytes // (2 if shrinks else 1) + REPLICA_BYTES
 
 
 def check_memory(models: list[tuple[ModelConfig, ModelSource]]) -> None:

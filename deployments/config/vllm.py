@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from raysponse.backend.vllm.arguments import FIXED, OWN_KEYS
 from raysponse.core.errors import StartupError
+from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
 
@@ -31,6 +32,18 @@ def check_engines(models: "list[ModelConfig]") -> None:
 def check_installed() -> None:
     if not find_spec("vllm"):
         raise StartupError("`engine: vllm` needs vLLM, which Raysponse's `vllm` extra brings.")
+
+
+def check_source(model: "ModelConfig", source: ModelSource) -> None:
+    """Refuses files that only the native engine reads."""
+    if model.engine != "vllm":
+        return
+    if source.gguf:
+        raise StartupError(f"{model.model} is a GGUF, which only the native engine reads: leave out `engine: vllm`.")
+    if source.adapter:
+        raise StartupError(
+            f"{model.model} is an adapter: with `engine: vllm`, serve its base and name the adapter under `adapters`."
+        )
 
 
 def unsupported_default(model: "ModelConfig", defaults: JsonDict) -> str | None:

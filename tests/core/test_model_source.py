@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from raysponse.core.errors import StartupError
 from raysponse.core.model_source import ModelSource
 
 GEMMA_3 = {
@@ -79,10 +78,3 @@ def test_the_description_s_fingerprint_follows_the_tokenizer_and_not_templates_o
     assert one.description_fingerprint == other.description_fingerprint
     (other.folder / "tokenizer.json").write_text('{"version": "other"}')
     assert one.description_fingerprint != other.description_fingerprint
-
-
-def test_an_adapter_alone_names_its_base(tmp_path):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "maker/base"}))
-    (tmp_path / "adapter_model.safetensors").touch()
-    with pytest.raises(StartupError, match="without its base: merge the two, or serve maker/base with"):
-        ModelSource.fetch(str(tmp_path), weights=True)

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from raysponse.deployments.cli.main import app
 from support.checkpoints import CAPABLE, STRICT, byte_tokenizer, write_checkpoint
+from support.gguf_files import write_gguf
 
 CONFIG = """applications:
   - name: raysponse
@@ -69,7 +70,7 @@ SCALES = safetensors.numpy.save({"lm_head.weight_scale": numpy.ones(1, "float32"
         ("tokenizer.json", LFS_POINTER, "tokenizer.json is a Git LFS pointer"),
         ("tokenizer.json", '{"version"', "tokenizer.json is truncated"),
         ("model.safetensors.index.json", json.dumps({"weight_map": {"a": "two"}}), "two is missing"),
-        ("adapter_config.json", json.dumps({"base_model_name_or_path": "a/b"}), "without its base: merge the two"),
+        ("adapter_config.json", json.dumps({"base_model_name_or_path": "a/b"}), "holds a LoRA adapter"),
     ],
     ids=range(8),
 )
@@ -118,3 +119,14 @@ def test_a_misspelt_key_gets_its_place_and_the_nearest(config, right, wrong, pla
 @pytest.mark.parametrize("command", [[], ["serve"], ["doctor"], ["parse"]])
 def test_help_has_an_example(command):
     assert re.search(r"Example:.*raysponse", CliRunner().invoke(app, [*command, "--help"]).output, re.S)
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_it_names_a_gguf_s_file_and_refuses_it_for_vllm(tmp_path):
+    write_gguf(tmp_path / "m-F32.gguf")
+    code, report = doctor(f"{tmp_path}:f32")
+    assert (code, "GGUF m-F32.gguf (llama, F32, 0.0 GiB)" in report) == (0, True), report
+    file = tmp_path / "config.yaml"
+    file.write_text(CONFIG.replace("MODEL", str(tmp_path)).replace("device: cpu", "engine: vllm"))
+    code, report = doctor("--config", str(file))
+    assert (code, "is a GGUF, which only the native engine reads" in report) == (1, True), report

@@ -1,8 +1,7 @@
 """A model's files, from a folder or the hub: its config, its tokenizer and its tensors. Importing it loads no torch."""
 
 import hashlib
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from raysponse.core.errors import StartupError
-from raysponse.core.gguf.model import GgufModel
+from raysponse.core.gguf.model import SETTINGS_FILE, GgufModel
 from raysponse.core.gguf.names import is_gguf, model_names
 from raysponse.core.job import Kind
 from raysponse.core.model_config import (
@@ -23,9 +22,11 @@ from raysponse.core.model_config import (
     text_config_with_defaults,
 )
 from raysponse.core.source import gguf_files, hub
-from raysponse.core.source.cache import cached_folder
-from raysponse.core.source.lfs import refuse_lfs_pointer
+from raysponse.core.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter, overlay
+from raysponse.core.source.cache import cached_folder, links_to
+from raysponse.core.source.files import read_json, refuse_lfs_pointer
 from raysponse.core.source.name import ModelName
+from raysponse.core.source.tekken import TEKKEN, with_tokenizer
 
 # The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
@@ -46,8 +47,6 @@ PROMPT_FILES = [
 DEFAULTED_KEYS = ("vocab_size", "rope_parameters", *CONTEXT_KEYS)
 SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FINGERPRINT_SAMPLES = 64
 TOWERS: dict[Kind, str] = {"image": "vision_config", "audio": "audio_config", "video": "vision_config"}
 
@@ -66,14 +65,17 @@ class ModelSource:
     """A model's folder. Whatever is wrong with a file is raised as a StartupError that names it."""
 
     folder: Path
-    commit: str | None = None  # The hub snapshot's commit hash. A local folder has none.
+    commit: str | None = None  # The hub snapshot's commit hash. A local folder has none. An adapter has its own.
     adapter: Path | None = None  # The folder of a PEFT adapter, whose weights go on top of these.
     gguf: GgufModel | None = field(default=None, compare=False, repr=False)  # Then `folder` only describes it.
+    base_commit: str | None = None  # That of an adapter's base.
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":
         """Opens a folder or a GGUF file, or downloads from the hub, and checks that the files are there."""
         source = _locate(model, revision, weights)
+        if source.adapter:
+            source = _with_base(model, source.adapter, source.commit, weights)
         source._check_description(model)
         if weights:
             if not source.weight_files:
@@ -95,6 +97,11 @@ class ModelSource:
     @property
     def generation_config(self) -> Config:
         return self.read_json("generation_config.json")
+
+    @property
+    def default_settings(self) -> Config:
+        """A GGUF's sampling defaults that a generation_config has no key for, by our settings' names."""
+        return self.read_json(SETTINGS_FILE) if self.gguf else {}
 
     @property
     def towers(self) -> dict[Kind, int | None]:
@@ -152,7 +159,9 @@ class ModelSource:
     def has_weights(self) -> bool:
         """Whether there are weights to examine. A snapshot that lacks some has merely not been downloaded whole."""
         files = self.weight_files
-        if self.commit and not all(file.exists() for file in files):
+        if self.adapter and not (self.adapter / ADAPTER_WEIGHTS).exists():
+            return False
+        if (self.commit or self.base_commit) and not all(file.exists() for file in files):
             return False
         return bool(files)
 
@@ -181,11 +190,15 @@ class ModelSource:
     def fingerprint(self) -> str:
         """A hash of samples of the weights, which tells revisions apart on any machine."""
         digest = hashlib.sha256()
-        for file in self.gguf.files if self.gguf else sorted(self.folder.glob(WEIGHT_FILES)):
+        files = self.gguf.files if self.gguf else sorted(self.folder.glob(WEIGHT_FILES))
+        for file in files:
             with file.open("rb") as weights:
                 for step in range(FINGERPRINT_SAMPLES):
                     weights.seek(file.stat().st_size * step // FINGERPRINT_SAMPLES)
                     digest.update(weights.read(4096))
+        if self.adapter:
+            digest.update(ModelSource(self.adapter).fingerprint.encode())
+            digest.update((self.adapter / ADAPTER_CONFIG).read_bytes())
         return digest.hexdigest()[:16]
 
     @property
@@ -197,18 +210,14 @@ class ModelSource:
             digest.update(hashlib.sha256(file.read_bytes() if file.exists() else b"").digest())
         if self.gguf:  # Its quantizations may share a description.
             digest.update(self.gguf.file_type.encode())
+        if self.adapter:
+            digest.update((self.adapter / ADAPTER_CONFIG).read_bytes())
+            digest.update(str(self.base_commit).encode())
         return digest.hexdigest()[:16]
 
     def read_json(self, name: str) -> Config:
         """The object in one of the folder's files, or an empty one if there is no such file."""
-        file = self.folder / name
-        if not file.exists():
-            return {}
-        refuse_lfs_pointer(file)
-        try:
-            return dict(json.loads(file.read_bytes()))
-        except (TypeError, ValueError) as error:
-            raise StartupError(f"{file} is not a JSON object: {error}.") from None
+        return read_json(self.folder / name)
 
     @property
     def _text_config(self) -> Config:
@@ -226,24 +235,11 @@ class ModelSource:
         return [file for pattern in PROMPT_FILES for file in sorted(self.folder.glob(pattern))]
 
     def _check_description(self, model: str) -> None:
-        has_base = (self.folder / "config.json").exists() and self.weight_files
-        if (self.folder / ADAPTER_CONFIG).exists() and not has_base and not self._awaits_download:
-            base = self.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
-            raise StartupError(
-                f"{model} is a LoRA adapter without its base: merge the two, "
-                f"or serve {base} with `engine: vllm` and name the adapter under `adapters`."
-            )
         for name in ("config.json", "tokenizer.json"):
             if not (self.folder / name).exists():
                 raise StartupError(f"{model} can't be served, since it has no {name}.")
         for file in self._prompt_files:
             refuse_lfs_pointer(file)
-
-    @property
-    def _awaits_download(self) -> bool:
-        """Whether this is a model's snapshot of which only the description has been fetched."""
-        is_model = (self.folder / "config.json").exists()
-        return bool(self.commit) and is_model and not any(self.folder.glob(WEIGHT_FILES))
 
 
 def _check_present(file: Path) -> None:
@@ -270,19 +266,50 @@ def _locate(model: str, revision: str | None, weights: bool) -> ModelSource:
     if path.is_file():
         return _from_gguf(gguf_files.from_file(path))
     if path.is_dir():
+        if not quant and is_adapter(links_to(path)):
+            return ModelSource(path, adapter=path)
         if quant or (not ModelSource(path).weight_files and model_names(gguf_files.names_in(path))):
             return _from_gguf(gguf_files.from_folder(path, quant))
-        return ModelSource(path)
+        return _from_folder(path, None)
     if is_gguf(place) and place.count("/") != 1:  # A repository's name may end so too.
         raise StartupError(f"There is no file {place}.")
 
     repository = hub.Repository.look_up(place, revision)
+    if not quant and is_adapter(repository.files):
+        patterns = [*DESCRIPTION_FILES, ADAPTER_WEIGHTS] if weights else DESCRIPTION_FILES
+        snapshot = hub.download(place, revision, patterns, ignored=["checkpoint-*"])
+        return ModelSource(snapshot, snapshot.name, adapter=snapshot)
     has_safetensors = any(fnmatch(name, WEIGHT_FILES) for name in repository.files)
     if quant or (not has_safetensors and model_names(repository.files)):
         return _from_gguf(gguf_files.from_hub(repository, revision, quant, weights))
     patterns = [*DESCRIPTION_FILES, WEIGHT_FILES] if weights else DESCRIPTION_FILES
     snapshot = hub.download(place, revision, patterns, OTHER_COPIES)
-    return ModelSource(snapshot, commit=snapshot.name)
+    return _from_folder(snapshot, snapshot.name)
+
+
+def _with_base(model: str, adapter: Path, commit: str | None, weights: bool) -> ModelSource:
+    """The source of an adapter's base, with the adapter on top."""
+    config = read_json(adapter / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise StartupError(f"{model} is an adapter, and its {ADAPTER_CONFIG} has no base_model_name_or_path.")
+    if weights and not (adapter / ADAPTER_WEIGHTS).exists():
+        raise StartupError(f"The adapter {model} can't be served, since it has no {ADAPTER_WEIGHTS}.")
+    try:
+        base = _locate(str(adapter / name) if (adapter / name).exists() else name, config.get("revision"), weights)
+    except StartupError as error:
+        raise StartupError(f"{model} is an adapter, whose base can't be opened: {error}") from None
+    if base.adapter:
+        raise StartupError(f"{model} is an adapter, and so is its base {name}.")
+    files = overlay(base.folder, adapter)
+    folder = cached_folder(files) if files else base.folder
+    return replace(base, folder=folder, commit=commit, adapter=adapter, base_commit=base.commit)
+
+
+def _from_folder(folder: Path, commit: str | None) -> ModelSource:
+    if (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists():
+        return ModelSource(cached_folder(with_tokenizer(folder)), commit)
+    return ModelSource(folder, commit)
 
 
 def _from_gguf(found: gguf_files.FoundGguf) -> ModelSource:

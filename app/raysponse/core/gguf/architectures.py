@@ -26,17 +26,36 @@ NAMES = {
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
 }
-_GRANITE = {
+_MAMBA = {
+    "in_proj": "ssm_in",
+    "conv1d": "ssm_conv1d",
+    "dt_bias": "ssm_dt.bias",
+    "A_log": "ssm_a",
+    "D": "ssm_d",
+    "norm": "ssm_norm",
+    "out_proj": "ssm_out",
+}
+_GRANITE = {f"mamba.{name}": stored for name, stored in _MAMBA.items()} | {
     "block_sparse_moe.router": "ffn_gate_inp",
     "shared_mlp.input_linear": "ffn_gate_shexp+ffn_up_shexp",
     "shared_mlp.output_linear": "ffn_down_shexp",
-    "mamba.in_proj": "ssm_in",
-    "mamba.conv1d": "ssm_conv1d",
-    "mamba.dt_bias": "ssm_dt.bias",
-    "mamba.A_log": "ssm_a",
-    "mamba.D": "ssm_d",
-    "mamba.norm": "ssm_norm",
-    "mamba.out_proj": "ssm_out",
+}
+_NEMOTRON_H = {f"mixer.{name}": stored for name, stored in _MAMBA.items()} | {
+    "model.embeddings": "token_embd",
+    "model.norm_f": "output_norm",
+    "norm": "attn_norm",
+    "mixer.q_proj": "attn_q",
+    "mixer.k_proj": "attn_k",
+    "mixer.v_proj": "attn_v",
+    "mixer.o_proj": "attn_output",
+    "mixer.up_proj": "ffn_up",
+    "mixer.down_proj": "ffn_down",
+    "mixer.gate": "ffn_gate_inp",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mixer.shared_experts.up_proj": "ffn_up_shexp",
+    "mixer.shared_experts.down_proj": "ffn_down_shexp",
+    "mixer.fc1_latent_proj": "ffn_latent_down",
+    "mixer.fc2_latent_proj": "ffn_latent_up",
 }
 _QWEN35 = {
     "post_attention_layernorm": "post_attention_norm",
@@ -125,4 +144,6 @@ ARCHITECTURES = {
     "gemma4": Architecture(configs.gemma4, _GEMMA4),
     "gpt-oss": Architecture(configs.gpt_oss, _GPT_OSS, interleaves_experts=True),
     "lfm2": Architecture(configs.lfm2, _LFM2),
+    "nemotron_h": Architecture(configs.nemotron_h, _NEMOTRON_H),
+    "nemotron_h_moe": Architecture(configs.nemotron_h, _NEMOTRON_H),
 }

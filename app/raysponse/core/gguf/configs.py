@@ -193,6 +193,41 @@ def lfm2(metadata: Metadata) -> Config:
     }
 
 
+def nemotron_h(metadata: Metadata) -> Config:
+    """Each layer is one of Mamba, attention, an MLP and experts. Its attention has no rope."""
+    config = _decoder(metadata, rotates_part=True)
+    del config["rope_parameters"], config["num_hidden_layers"]
+    has_experts = metadata.get("expert_count", 0) > 0
+    sizes = zip(metadata.per_layer("feed_forward_length"), metadata.per_layer("attention.head_count_kv"), strict=True)
+    mlp = "moe" if has_experts else "mlp"
+    heads = metadata.get("ssm.time_step_rank")
+    config |= {
+        "model_type": "nemotron_h",
+        "layers_block_type": [mlp if mlp_size else FULL if kv_heads else LINEAR for mlp_size, kv_heads in sizes],
+        "layer_norm_epsilon": config.pop("rms_norm_eps"),
+        "mamba_num_heads": heads,
+        "mamba_head_dim": metadata.get("ssm.inner_size") // heads,
+        "n_groups": metadata.get("ssm.group_count"),
+        "ssm_state_size": metadata.get("ssm.state_size"),
+        "conv_kernel": metadata.get("ssm.conv_kernel"),
+        "use_conv_bias": metadata.has_tensor("ssm_conv1d.bias"),
+    }
+    if not has_experts:
+        return config
+    metadata.expect("expert_shared_count", 1)
+    return config | {
+        "n_routed_experts": metadata.get("expert_count"),
+        "num_experts_per_tok": metadata.get("expert_used_count"),
+        "moe_intermediate_size": metadata.uniform("expert_feed_forward_length"),
+        "moe_shared_expert_intermediate_size": metadata.get("expert_shared_feed_forward_length"),
+        "moe_latent_size": metadata.get("moe_latent_size", None),
+        "norm_topk_prob": metadata.get("expert_weights_norm", False),
+        "routed_scaling_factor": metadata.get("expert_weights_scale", 0) or 1.0,
+        "n_group": metadata.get("expert_group_count", 1),
+        "topk_group": metadata.get("expert_group_used_count", 1),
+    }
+
+
 def _sizes(metadata: Metadata) -> Config:
     """What every architecture states in the same way."""
     embedding = metadata.tensors.get("token_embd.weight")
@@ -200,13 +235,16 @@ def _sizes(metadata: Metadata) -> Config:
         raise metadata.refusal("it lacks token_embd.weight")
     metadata.ignore("vocab_size", "rope.scaling.finetuned")
     metadata.expect("attention.causal", True)
+    other_epsilon = metadata.get("attention.layer_norm_epsilon", None)  # Nemotron has this, and sometimes both.
+    epsilon = other_epsilon or metadata.get("attention.layer_norm_rms_epsilon")
+    metadata.expect("attention.layer_norm_rms_epsilon", epsilon)
     return {
         "vocab_size": embedding.shape[0],
         "hidden_size": metadata.get("embedding_length"),
         "num_hidden_layers": metadata.layer_count,
         "num_attention_heads": metadata.uniform("attention.head_count"),
         "max_position_embeddings": metadata.get("context_length"),
-        "rms_norm_eps": metadata.get("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": epsilon,
         "tie_word_embeddings": "output.weight" not in metadata.tensors,
     }
 

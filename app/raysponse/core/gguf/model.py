@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from gguf import GGMLQuantizationType, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
 
 from raysponse.core.errors import StartupError
 from raysponse.core.gguf.architectures import ARCHITECTURES
 from raysponse.core.gguf.header import GgufTensor, read_header
 from raysponse.core.gguf.metadata import Metadata
-from raysponse.core.gguf.tokenizer import read_vocabulary
+from raysponse.core.gguf.tokenizer import PATTERN_IS_RIGHT, read_vocabulary
 from raysponse.core.model_config import Config
 
 Open = Callable[[Path], AbstractContextManager[BinaryIO]]
 Description = dict[str, bytes]  # Files, by their paths in a folder.
 
+SETTINGS_FILE = "settings.json"
 _DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
 _GENERATION_KEYS = {
     "temp": "temperature",
@@ -30,6 +31,9 @@ _GENERATION_KEYS = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+}
+_SETTINGS_KEYS = {"penalty_last_n": "repeat_last_n"} | {
+    name: name for name in ("xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta")
 }
 
 
@@ -42,6 +46,11 @@ class GgufModel:
     file_type: str  # Q4_K_M, BF16.
     block_count: int  # Its layers, and any for multi-token prediction after them.
     tensors: Mapping[str, GgufTensor]  # Without those that went into the config.
+
+    @property
+    def is_quantized(self) -> bool:
+        block_weights, _ = GGML_QUANT_SIZES[_commonest_type(self.tensors)]
+        return block_weights > 1
 
     @property
     def weight_bytes(self) -> int:
@@ -119,18 +128,26 @@ def _describe(config: Config, tokens: Metadata, sampling: Metadata, architecture
         "pad_token_id": None,  # A class's default may lie outside the vocabulary.
     }
     generation = {name: sampling.get(key, None) for key, name in _GENERATION_KEYS.items()}
-    generation["suppress_tokens"] = tokens.get("ggml.suppress_tokens", None)
     generation["eos_token_id"] = vocabulary.end_tokens
     special_tokens = {f"{role}_token": tokenizer.id_to_token(token) for role, token in vocabulary.roles.items()}
     objects = {
         "config.json": config,
         "generation_config.json": {name: value for name, value in generation.items() if value is not None},
-        "tokenizer_config.json": special_tokens,
+        SETTINGS_FILE: _settings(sampling, tokens),
+        "tokenizer_config.json": special_tokens | PATTERN_IS_RIGHT,
     }
     texts = {name: json.dumps(content, indent=2) for name, content in objects.items()}
     texts |= {"tokenizer.json": tokenizer.to_str()} | _templates(tokens)
     tokens.finish()
+    sampling.finish()
     return {name: text.encode() for name, text in texts.items()}
+
+
+def _settings(sampling: Metadata, tokens: Metadata) -> Config:
+    settings = {name: sampling.get(key, None) for key, name in _SETTINGS_KEYS.items()}
+    settings["samplers"] = [name for name in sampling.get("sequence", "").split(";") if name] or None
+    settings["logit_bias"] = {str(token): -100 for token in tokens.get("ggml.suppress_tokens", [])} or None
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _templates(tokens: Metadata) -> dict[str, str]:

@@ -9,6 +9,8 @@ from raysponse.core.gguf.metadata import Metadata
 from raysponse.core.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 SPACE = "▁"
+# For a tokenizer_config.json. Without it, transformers warns that any Mistral's pattern is wrong.
+PATTERN_IS_RIGHT = {"fix_mistral_regex": False}
 # A file names one end token, and llama.cpp knows a model's others by their spelling.
 END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|return|>"),
@@ -77,6 +79,17 @@ def byte_level_tokenizer(model: models.BPE, patterns: tuple[str, ...]) -> Tokeni
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def every_merge(tokens: list[str]) -> list[tuple[str, str]]:
+    """Each way to make one of these tokens from two others, in the tokens' order."""
+    known = set(tokens)
+    return [
+        (text[:cut], text[cut:])
+        for text in tokens
+        for cut in range(len(text) - 1, 0, -1)
+        if text[:cut] in known and text[cut:] in known
+    ]
 
 
 def surround_with(tokenizer: Tokenizer, first: int | None, last: int | None) -> None:
@@ -160,13 +173,7 @@ def _merges_by_score(metadata: Metadata, ids: dict[str, int], types: list[int]) 
     scores = metadata.get("ggml.scores")
     ordinary = [text for text, token in ids.items() if types[token] == TokenType.NORMAL]
     ordinary.sort(key=lambda text: -scores[ids[text]])
-    known = set(ordinary)
-    return [
-        (text[:cut], text[cut:])
-        for text in ordinary
-        for cut in range(len(text) - 1, 0, -1)
-        if text[:cut] in known and text[cut:] in known
-    ]
+    return every_merge(ordinary)
 
 
 def _add_tokens(tokenizer: Tokenizer, tokens: list[str], types: list[int], strips_spaces: bool) -> None:

@@ -30,6 +30,12 @@ def cached_folder(files: Files) -> Path:
     return folder
 
 
+def links_to(folder: Path) -> dict[str, Path]:
+    """A model folder's files, for a folder that has them too."""
+    files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    return {file.relative_to(folder).as_posix(): file.absolute() for file in files if file.is_file()}
+
+
 def _write(files: Files, folder: Path) -> None:
     """Each file is moved into place when it is whole, which also mends a folder that a cleaner has thinned."""
     draft = Path(tempfile.mkdtemp(dir=folder.parent))

@@ -8,7 +8,7 @@ from raysponse.core.errors import StartupError
 from raysponse.core.gguf.model import Description, GgufModel, read_gguf
 from raysponse.core.gguf.names import choose, part_names
 from raysponse.core.source import hub
-from raysponse.core.source.lfs import refuse_lfs_pointer
+from raysponse.core.source.files import refuse_lfs_pointer
 
 
 class FoundGguf(NamedTuple):

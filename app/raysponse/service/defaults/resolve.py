@@ -140,7 +140,8 @@ class Defaults:
             checkpoint.config.get("vocab_size") or Tokenizer.from_file(str(self._tokenizer_file)).get_vocab_size()
         )
         try:
-            self._generation_config = read(Settings, {"generation_config": checkpoint.generation_config}).given()
+            stated = checkpoint.default_settings | {"generation_config": checkpoint.generation_config}
+            self._generation_config = read(Settings, stated).given()
             self.resolve(Settings())
         except ApiError as error:
             raise StartupError(f"The model's defaults can't be used. {error}") from None

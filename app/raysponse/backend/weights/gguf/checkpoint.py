@@ -3,6 +3,8 @@
 import math
 import re
 from collections import Counter
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,7 +21,12 @@ from raysponse.core.logs import logger
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERTS = re.compile(r"(?:^|\.)experts\.(gate_up|up|down)_proj(_bias)?$")
-_QKV = ("q_proj", "k_proj", "v_proj")
+# Tensors that the converter may make of several of a module's projections, one after another.
+_FUSED = {
+    "attn_qkv": ("q_proj", "k_proj", "v_proj"),
+    "attn_qkv_gate": ("in_proj_qkv", "in_proj_z"),
+    "ssm_beta_alpha": ("in_proj_b", "in_proj_a"),
+}
 # Linear attention's parameters that have a value head's outputs at their end, and whether it has one or a head's size.
 _VALUE_OUTPUTS = {"in_proj_qkv": True, "in_proj_z": True, "conv1d": True}
 _VALUE_OUTPUTS |= dict.fromkeys(("in_proj_a", "in_proj_b", "dt_bias", "A_log"), False)
@@ -56,6 +63,8 @@ class GgufCheckpoint:
 
     def matrix(self, name: str) -> StoredMatrix:
         name = self._ties.get(name, name)
+        if _EXPERTS.search(name):  # Their biases.
+            return StoredMatrix.of(self._stacked_experts(name))
         if name not in self._matrices:
             matrix = joined(self._pieces[name])
             if self._architecture.tiles_value_heads and name.endswith("linear_attn.out_proj.weight"):
@@ -109,12 +118,9 @@ class GgufCheckpoint:
             stored = [f"{prefix}{stem}.{kind}" for stem in self._names.get(module, module).split("+")]
         if stored[0] not in self._gguf.tensors:
             stored = [each.replace("_shexp", "") for each in stored]  # Without experts, the shared MLP is the MLP.
-        fused = f"{prefix}attn_qkv.{kind}"
-        if stored[0] not in self._gguf.tensors and module.endswith(_QKV) and fused in self._gguf.tensors:
-            pieces = [self._part_of_fused(name, fused)]
-        else:
-            outputs, *inputs = self._shapes[name]
-            pieces = [self._piece(each, (outputs // len(stored), *inputs)) for each in stored]
+        outputs, *inputs = self._shapes[name]
+        fused = None if stored[0] in self._gguf.tensors else self._part_of_fused(name, prefix)
+        pieces = [fused] if fused else [self._piece(each, (outputs // len(stored), *inputs)) for each in stored]
         order = self._output_order(own_name, len(pieces[0].rows))
         return pieces if order is None else [pieces[0].select(order)]
 
@@ -126,12 +132,17 @@ class GgufCheckpoint:
             stored = [f"{prefix}ffn_{part}_exps{suffix}" for part in projection.split("_")]
         return [self._piece(each, (count, outputs // len(stored), *inputs), row_dimensions=2) for each in stored]
 
-    def _part_of_fused(self, name: str, fused: str) -> Piece:
-        siblings = [re.sub(r"[qkv]_proj", projection, name) for projection in _QKV]
-        sizes = [self._shapes.get(sibling, (0,))[0] for sibling in siblings]
-        first = sum(sizes[: siblings.index(name)])
+    def _part_of_fused(self, name: str, prefix: str) -> Piece | None:
+        path, _, kind = name.rpartition(".")
+        module, _, own = path.rpartition(".")
         outputs, *inputs = self._shapes[name]
-        return self._piece(fused, (sum(sizes), *inputs)).select(slice(first, first + outputs))
+        for stem, projections in _FUSED.items():
+            stored = f"{prefix}{stem}.{kind}"
+            if own in projections and stored in self._gguf.tensors:
+                sizes = [self._shapes.get(f"{module}.{projection}.{kind}", (0,))[0] for projection in projections]
+                first = sum(sizes[: projections.index(own)])
+                return self._piece(stored, (sum(sizes), *inputs)).select(slice(first, first + outputs))
+        return None
 
     def _piece(self, stored: str, shape: tuple[int, ...], row_dimensions: int = 1) -> Piece:
         """All rows of a tensor that must have this shape. The converter drops dimensions of 1, and groups norms."""
@@ -183,21 +194,23 @@ class GgufCheckpoint:
         return shares_keys and layer[2] in ("attn_k", "attn_v", "attn_k_norm")
 
     def _check_types(self) -> None:
-        converted: Counter[str] = Counter()
-        for pieces in self._pieces.values():
-            for piece in pieces:
-                stored = piece.tensor.type
-                if is_kept(stored):
-                    continue
-                if not can_unpack(stored):
-                    raise self._refusal(f"its {piece.tensor.name} is {stored.name}, which can't be decoded")
-                converted[stored.name] += 1
+        tensors = {piece.tensor for pieces in self._pieces.values() for piece in pieces}
+        converted = Counter(tensor.type for tensor in tensors if not is_kept(tensor.type))
+        for stored in converted:
+            if not can_unpack(stored):
+                name = min(tensor.name for tensor in tensors if tensor.type == stored)
+                raise self._refusal(f"its {name} is {stored.name}, which can't be decoded")
         if converted:
-            counts = ", ".join(f"{count} in {stored}" for stored, count in sorted(converted.items()))
-            logger.warning(f"Some tensors ({counts}) are converted to Q8_0 at load, and take more memory than on disk.")
+            counts = ", ".join(f"{count} in {stored.name}" for stored, count in sorted(converted.items()))
+            _log_conversion(self._gguf.files[0], counts)
 
     def _refusal(self, reason: str) -> StartupError:
         return StartupError(f"{self._gguf.files[0]} can't be served, since {reason}.")
+
+
+@cache  # A load opens its checkpoint several times.
+def _log_conversion(file: Path, counts: str) -> None:
+    logger.warning(f"Tensors of {file.name} ({counts}) are converted to Q8_0 at load, and so take more memory.")
 
 
 def _whole(matrix: StoredMatrix) -> torch.Tensor:
