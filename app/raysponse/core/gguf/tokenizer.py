@@ -67,7 +67,7 @@ def read_vocabulary(metadata: Metadata, architecture: str) -> Vocabulary:
         added.discard("<|end|>")  # In Harmony it ends a message, and the reply goes on.
     ends = {*stated_ends, *(ids[text] for text in END_TOKENS if text in added)}
     # transformers would make a special token of an ordinary one that has a role.
-    named = {role: roles[role] for role in ("bos", "eos", "unk", "pad") if role in roles}
+    named = {role: token for role, token in roles.items() if role not in ("eot", "eom")}
     special = {role: token for role, token in named.items() if types[token] != TokenType.NORMAL}
     return Vocabulary(tokenizer, special, sorted(ends))
 
@@ -156,7 +156,7 @@ def _sentencepiece(
 def _bpe(metadata: Metadata, ids: dict[str, int], merges: list[tuple[str, str]], **options: object) -> models.BPE:
     if not all(left in ids and right in ids and left + right in ids for left, right in merges):
         raise metadata.refusal("its merges use tokens that its vocabulary lacks")
-    return models.BPE(ids, merges, **options)  # type: ignore[arg-type]
+    return models.BPE(ids, merges, **options)
 
 
 def _stated_merges(metadata: Metadata) -> list[tuple[str, str]]:

@@ -70,7 +70,7 @@ def with_inputs_reordered(matrix: StoredMatrix, heads: Order) -> StoredMatrix:
     head_size = matrix.inputs // len(heads)
 
     def reordered(values: torch.Tensor) -> torch.Tensor:
-        return values.unflatten(1, (len(order), -1))[:, order].flatten(1)
+        return values.reshape(len(values), len(order), -1)[:, order].flatten(1)
 
     def read(start: int, end: int) -> Rows:
         rows = matrix.read(start, end)
