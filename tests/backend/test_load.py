@@ -62,7 +62,7 @@ def test_the_fused_cpu_path_leaves_torch_one_thread(tmp_path):
 
 
 def test_the_thread_that_steps_gets_the_threads(folder):
-    runner = load_runner(ModelSource(folder), EngineOptions(device="cpu", threads=3, cache_gib=0.01))
+    runner = load_runner(ModelSource(folder), EngineOptions(device="cpu", dtype="float32", threads=3, cache_gib=0.01))
     seen = []
 
     def step():

@@ -2,9 +2,12 @@
 
 import random
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.model.forward import Unsupported
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
 
@@ -21,6 +24,16 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+
+
+def _kernels_run_here():
+    try:
+        return bool(best_instruction_set())
+    except Unsupported:
+        return False
+
+
+needs_kernels = pytest.mark.skipif(not _kernels_run_here(), reason="The CPU kernels don't run here.")
 
 
 def tiny_model(model_type, **settings):

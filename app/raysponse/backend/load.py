@@ -1,22 +1,37 @@
 """From a model's files to a Runner, on the fastest path that is right for the model and the machine."""
 
-from dataclasses import replace
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from raysponse.backend.cpu.forward import fused_forward, unsupported_reason
+from raysponse.backend.cpu.forward import TRIAL_PRECISIONS, fused_forward
+from raysponse.backend.cpu.forward import unsupported_reason as why_not_fused
 from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.reference import streaming_model
 from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.model.checks import check_finite, check_fit, check_format
 from raysponse.backend.model.forward import Forward, Unsupported
 from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
 from raysponse.backend.model.rope import pin_longrope
-from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.model.trial import Trial
+from raysponse.backend.packed.model import (
+    ACTIVATION_PRECISION,
+    compute_towers_in_bfloat16,
+    packed_model,
+    unpacked_bytes,
+    why_not_packed,
+)
+from raysponse.backend.packed.threads import ThreadedForward
+from raysponse.backend.paged.forward import Kernels, paged_forward
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
+from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions, usable_cores
 from raysponse.core.errors import StartupError
@@ -25,6 +40,22 @@ from raysponse.core.model_source import ModelSource
 from raysponse.engine.interface import Runner
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Obstacles:
+    """What keeps a model from the CPU kernels. Each is a phrase for the log, or None."""
+
+    to_fusing: str | None
+    to_packing: str | None  # Without packed weights, it runs in plain torch.
+
+    def __str__(self) -> str:
+        """What follows the name of a slower path."""
+        phrase = f"; not on the fused CPU path: {self.to_fusing}"
+        if self.to_packing in (None, self.to_fusing):
+            return phrase
+        return f"{phrase}; its linear layers are not on the kernels: {self.to_packing}"
 
 
 class Loaded(NamedTuple):
@@ -45,7 +76,10 @@ def load_runner(source: ModelSource, options: EngineOptions) -> Runner:
 
 
 def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
-    """Checks the checkpoint, then tries the fused CPU path, the paged path and the safe path, in that order."""
+    """Checks the checkpoint, then tries the fused CPU path, the paged path and the safe path, in that order.
+
+    On a CPU, the last two are tried with packed weights, and then in plain torch.
+    """
     check_format(source)
     config = read_config(source)
     pin_longrope(config, options)
@@ -53,38 +87,37 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     threads = options.threads or usable_cores()
     options = replace(options, threads=threads)
     torch.set_num_threads(threads)
-    model = empty_model(source, config)
-    checkpoint = open_checkpoint(source, model)
+    empty = empty_model(source, config)
+    checkpoint = open_checkpoint(source, empty)
 
-    not_fused = why_not_fused(source, model, device, options)
-    if not_fused is None:
-        packer = Packer(best_instruction_set(), options)
-        check_fit(packer.estimate_bytes(model, checkpoint), device)
-        try:
-            fused = fused_forward(model, checkpoint, packer, options)
-        except Unsupported as error:
-            not_fused = str(error)
-            _refuse_quantizing(options, not_fused)
-        else:
-            # Idle OpenMP threads spin, on the cores that the kernels' own threads need.
-            return Loaded(fused, f"the fused CPU path ({fused.description})", torch_threads=1)
+    obstacles = find_obstacles(empty, device, options)
+    if not obstacles.to_packing:
+        loaded = _PackedLoader(source, config, empty, checkpoint, options).load(obstacles)
+        if loaded:
+            return loaded
+        _refuse_quantizing(options, obstacles)
+        gc.collect()  # A model's modules refer to each other, and would keep the packed weights alive.
 
-    forward, path = _load_torch_forward(source, config, device, options)
+    model = load_model(source, config, device, choose_dtype(config, device, options))
+    for name, weight in model.named_parameters():
+        check_finite(name, weight.detach())
+    setting = f"{device.type}, {str(model.dtype).removeprefix('torch.')}"
+    forward, path = _paged_or_safe(model, options, kernels_for(device), setting, model.dtype)
+    if is_multimodal(source, config):
+        forward = _with_media(forward, model, source, options, model.dtype)
+    return Loaded(forward, f"{path}{obstacles}" if device.type == "cpu" else path, threads)
+
+
+def find_obstacles(empty: PreTrainedModel, device: torch.device, options: EngineOptions) -> Obstacles:
+    """As far as a model's config shows them. It refuses `quantize` if they rule that out."""
     if device.type == "cpu":
-        path += f"; not on the fused CPU path: {not_fused}"
-    return Loaded(forward, path, threads)
-
-
-def why_not_fused(
-    source: ModelSource, model: PreTrainedModel, device: torch.device, options: EngineOptions
-) -> str | None:
-    """What keeps a model off the fused CPU path, as far as its config shows."""
-    reason = unsupported_reason(model, options) if device.type == "cpu" else f"the device is {device.type}"
-    if not reason and is_multimodal(source, model.config):
-        reason = "the model takes media"
-    if reason:
-        _refuse_quantizing(options, reason)
-    return reason
+        not_fused = why_not_fused(empty, options)
+        obstacles = Obstacles(not_fused, not_fused and why_not_packed(empty, options))
+    else:
+        reason = f"the device is {device.type}"
+        obstacles = Obstacles(reason, reason)
+    _refuse_quantizing(options, obstacles)
+    return obstacles
 
 
 def choose_device(options: EngineOptions) -> torch.device:
@@ -104,32 +137,107 @@ def choose_dtype(config: PreTrainedConfig, device: torch.device, options: Engine
     return torch.bfloat16 if is_native and config.dtype == torch.bfloat16 else torch.float32
 
 
-def _refuse_quantizing(options: EngineOptions, not_fused: str) -> None:
-    if options.quantize:
-        raise StartupError(f"quantize is {options.quantize}, which needs the fused CPU path, but {not_fused}.")
+class _PackedLoader:
+    """Tries the paths that run on the CPU kernels. They share one packed copy of the weights."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        config: PreTrainedConfig,
+        empty: PreTrainedModel,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+    ) -> None:
+        self._source = source
+        self._empty = empty
+        self._checkpoint = checkpoint
+        self._options = options
+        self._threads = options.threads or 1
+        self._width = next(empty.get_input_embeddings().parameters()).shape[-1]
+        self._torch_dtype = choose_dtype(config, _CPU, options)  # For attention, its cache and the towers.
+        self._takes_media = is_multimodal(source, config)
+        self._packer = Packer(best_instruction_set(), options)
+
+    def load(self, obstacles: Obstacles) -> Loaded | None:
+        """None if every trial fails. It adds each failure to `obstacles`.
+
+        torch is left one thread, since idle OpenMP threads spin on the cores that the kernels' own threads need.
+        """
+        check_fit(self._packer.estimate_bytes(self._empty, self._checkpoint) + unpacked_bytes(self._empty), _CPU)
+        if not obstacles.to_fusing:
+            try:
+                return self._load_fused()
+            except Unsupported as error:
+                obstacles.to_fusing = str(error)
+        try:
+            forward, path = self._load_paged_or_safe()
+        except Unsupported as error:
+            obstacles.to_packing = str(error)
+            return None
+        return Loaded(ThreadedForward(forward, self._width, self._threads), f"{path}{obstacles}", torch_threads=1)
+
+    def _load_fused(self) -> Loaded:
+        model = self._model() if self._takes_media else None  # First, since the cache is sized by what is left.
+        fused = fused_forward(self._empty, self._checkpoint, self._packer, self._options)
+        forward: Forward = fused
+        if model:
+            forward = _with_media(fused, model, self._source, self._options, ACTIVATION_PRECISION)
+        if forward.media and not forward.media.is_batched:
+            forward = ThreadedForward(forward, self._width, self._threads, text_is_fused=True)
+        return Loaded(forward, f"the fused CPU path ({fused.description})", torch_threads=1)
+
+    def _load_paged_or_safe(self) -> tuple[Forward, str]:
+        with _as_unsupported():
+            trial = Trial(streaming_model(self._empty, self._checkpoint), _CPU)
+            model = self._model()
+            setting = f"cpu, linear layers in {self._packer.instruction_set.name}, {self._packer.description}"
+            kernels = Kernels(cache_dtype=self._torch_dtype)
+            forward, path = _paged_or_safe(model, self._options, kernels, setting, ACTIVATION_PRECISION)
+        reason = trial.disagreement(forward, TRIAL_PRECISIONS[self._options.quantize])
+        if reason:
+            raise Unsupported(reason)
+        if self._takes_media:
+            forward = _with_media(forward, model, self._source, self._options, ACTIVATION_PRECISION)
+        return forward, path
+
+    def _model(self) -> PreTrainedModel:
+        with _as_unsupported():
+            model = packed_model(self._empty, self._checkpoint, self._packer, self._threads)
+        if self._takes_media and self._torch_dtype == torch.bfloat16:
+            compute_towers_in_bfloat16(model)
+        return model
 
 
-def _load_torch_forward(
-    source: ModelSource, config: PreTrainedConfig, device: torch.device, options: EngineOptions
-) -> tuple[Forward, str]:
-    dtype = choose_dtype(config, device, options)
-    model = load_model(source, config, device, dtype)
-    for name, weight in model.named_parameters():
-        check_finite(name, weight.detach())
-    forward, path = _paged_or_safe(model, options)
-    if is_multimodal(source, config):
-        from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
-
-        forward = with_media(forward, model, source.folder, options)
-    return forward, path
-
-
-def _paged_or_safe(model: PreTrainedModel, options: EngineOptions) -> tuple[Forward, str]:
-    setting = f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}"
-    kernels = kernels_for(model.device)
+@contextmanager
+def _as_unsupported() -> Iterator[None]:
+    """A model may fail in any way once its weights aren't tensors. Plain torch can still run it."""
     try:
-        return paged_forward(model, options, kernels), f"the paged path ({setting})"
+        yield
+    except (StartupError, Unsupported):
+        raise
+    except Exception as error:
+        raise Unsupported(f"a trial failed with {error!r}") from error
+
+
+def _refuse_quantizing(options: EngineOptions, obstacles: Obstacles) -> None:
+    if options.quantize and obstacles.to_packing:
+        raise StartupError(f"quantize is {options.quantize}, which needs the CPU kernels, but {obstacles.to_packing}.")
+
+
+def _paged_or_safe(
+    model: PreTrainedModel, options: EngineOptions, kernels: Kernels, setting: str, precision: torch.dtype
+) -> tuple[Forward, str]:
+    try:
+        return paged_forward(model, options, kernels, precision), f"the paged path ({setting})"
     except Unsupported as error:
         not_paged = str(error)
-    safe = safe_forward(model, options)  # Outside the handler, whose traceback would keep the paged cache alive.
+    safe = safe_forward(model, options, precision)  # Outside the handler, whose traceback keeps the paged cache alive.
     return safe, f"the safe path ({setting}, {safe.description}); not on the paged path: {not_paged}"
+
+
+def _with_media(
+    text: Forward, model: PreTrainedModel, source: ModelSource, options: EngineOptions, precision: torch.dtype
+) -> Forward:
+    from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
+
+    return with_media(text, model, source.folder, options, precision)

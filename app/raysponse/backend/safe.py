@@ -20,13 +20,19 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # It v
 
 
 @torch.inference_mode()
-def safe_forward(model: transformers.PreTrainedModel, options: EngineOptions) -> SafeForward:
-    """A SafeForward that uses the model's cache, unless a trial shows that it must not."""
+def safe_forward(
+    model: transformers.PreTrainedModel, options: EngineOptions, precision: torch.dtype | None = None
+) -> SafeForward:
+    """A SafeForward that uses the model's cache, unless a trial shows that it must not.
+
+    `precision` is how coarsely the model's layers round, if its dtype doesn't say.
+    """
     trial = Trial(model)
     arguments = inspect.signature(model.forward).parameters
     cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
     forward = SafeForward(model, cache_argument, options)
-    if trial.disagreement(forward, model.dtype):  # A few models keep state in their layers, where sequences would mix.
+    # A few models keep state in their layers, where sequences would mix.
+    if trial.disagreement(forward, precision or model.dtype):
         return SafeForward(model, None, options)
     return forward
 

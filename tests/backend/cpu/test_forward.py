@@ -268,10 +268,10 @@ def test_a_checkpoint_is_rounded_only_on_request(saved, dtype, instruction_set):
 
 
 def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
-    random_model(configure(hidden_act="gelu")).save_pretrained(tmp_path)
+    random_model(configure()).save_pretrained(tmp_path)
     with pytest.raises(StartupError) as refusal:
-        load_runner(ModelSource(tmp_path), replace(OPTIONS, device="cpu", quantize="int8"))
-    assert str(refusal.value) == "quantize is int8, which needs the fused CPU path, but the activation is gelu."
+        load_runner(ModelSource(tmp_path), replace(OPTIONS, device="cpu", dtype="float32", quantize="int8"))
+    assert str(refusal.value) == "quantize is int8, which needs the CPU kernels, but dtype is float32."
 
 
 @pytest.mark.parametrize(
@@ -289,8 +289,6 @@ def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
     forward, path, _ = load_forward(ModelSource(folder), options)
     assert re.fullmatch(r"the paged path .*; not on the fused CPU path: a trial's logits were .* own", path)
     assert relative_error(forward.logits([span(random_tokens(20))]), expected[19:20]) < 0.05
-    with pytest.raises(StartupError, match="needs the fused CPU path, but a trial's logits were"):
-        load_forward(ModelSource(folder), replace(options, quantize="int8"))
 
 
 def test_a_prompt_s_chunk_gets_as_many_logits_as_it_asks_for(saved):

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import logging
 import wave
 from dataclasses import replace
 from functools import cache
@@ -14,6 +15,7 @@ from PIL import Image
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
 from backend.media.tiny_media_models import ID, save_media_model, tokenizer
+from backend.tiny_models import needs_kernels
 from raysponse.backend.load import load_runner
 from raysponse.backend.media import encoder, probe
 from raysponse.backend.media.processor import Processor
@@ -58,9 +60,9 @@ def video(seed):
 class Model:
     """A prompt is a list of words and of media, each a kind and a file."""
 
-    def __init__(self, model_type, folder):
+    def __init__(self, model_type, folder, text=()):
         self.model_type, self.folder, self.placeholder = model_type, folder, PLACEHOLDERS[model_type]
-        self.own, self.processor = save_media_model(model_type, folder)
+        self.own, self.processor = save_media_model(model_type, folder, dict(text))
 
     def job(self, prompt, **settings):
         tokens = [ID[part if isinstance(part, str) else self.placeholder] for part in prompt]
@@ -68,7 +70,7 @@ class Model:
         return Job(tokens, LENGTH, Sampling(temperature=0), media=tuple(media), top_logprobs=0, **settings)
 
     @torch.inference_mode()
-    def expected(self, prompt):
+    def expected(self, prompt, tolerance=1e-3):
         """The prompt's length, and the greedy tokens with their log probabilities."""
         words, given = [], {}
         for part in prompt:
@@ -90,11 +92,11 @@ class Model:
         output = self.own.generate(**inputs, max_new_tokens=LENGTH, **settings)
         best = torch.cat(output.logits).log_softmax(-1).max(-1)
         length = inputs["input_ids"].shape[1]
-        return length, best.indices.tolist(), pytest.approx(best.values.tolist(), abs=1e-3)
+        return length, best.indices.tolist(), pytest.approx(best.values.tolist(), abs=tolerance)
 
-    def serve(self, *rounds, blocks=None):
+    def serve(self, *rounds, blocks=None, options=OPTIONS):
         """Each round's jobs run together. Returns their chunks, and the engine's load at the end."""
-        runner = load_runner(ModelSource(self.folder), OPTIONS)
+        runner = load_runner(ModelSource(self.folder), options)
         if blocks:
             runner.capacity = replace(runner.capacity, block_count=blocks)
 
@@ -140,6 +142,41 @@ def test_media_beside_text_get_the_model_s_own_reply(models, model_type):
 
     assert [reply(chunks) for chunks in served[:-1]] == expected
     assert reply(served[-1])[:2] == (length, tokens[3:])
+
+
+WIDE_HEADS = {"head_dim": 32}
+MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("model_type", "text", "path", "is_batched"),
+    [
+        ("idefics3", WIDE_HEADS, "fused CPU", True),
+        ("idefics3", WIDE_HEADS | {"model_type": "granite", "embedding_multiplier": 3.0}, "fused CPU", True),
+        ("idefics3", {}, "paged", True),
+        ("gemma3", WIDE_HEADS, "fused CPU", False),
+        (
+            "qwen3_5",
+            WIDE_HEADS | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": MROPE},
+            "fused CPU",
+            False,
+        ),
+    ],
+)
+def test_media_beside_the_kernels_get_the_model_s_own_reply(model_type, text, path, is_batched, tmp_path, caplog):
+    model = Model(model_type, tmp_path, text)
+    prompts = [["t5", image(0), "t6", "t7"], ["t8", "t9", "t10"], ["t5", image(0), "t11", image(1), "t12"]]
+    expected = [model.expected(prompt, tolerance=0.01) for prompt in prompts]
+
+    with caplog.at_level(logging.INFO, "raysponse"):
+        served, _ = model.serve(
+            map(model.job, prompts), [model.job(prompts[0])], options=replace(OPTIONS, dtype="auto", cache_gib=0.01)
+        )
+
+    assert f"runs on the {path} path" in caplog.text and "float32 weights" in caplog.text
+    assert [reply(chunks) for chunks in served] == [*expected, expected[0]]
+    assert bool(served[-1][-1].cached_tokens) == is_batched
 
 
 @pytest.mark.parametrize(("model_type", "blocks"), [("idefics3", 9), ("gemma3", 4)])

@@ -27,16 +27,20 @@ def _wrapped(**named):
     return tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer(), pad_token="t0", extra_special_tokens=named)
 
 
-def _idefics3():
+def _idefics3(**text):
     config = tf.Idefics3Config(
-        text_config=SHAPE | {"model_type": "llama"}, vision_config=_EYE, image_token_id=ID["<image>"], pad_token_id=0
+        text_config=SHAPE | {"model_type": "llama"} | text,
+        vision_config=_EYE,
+        image_token_id=ID["<image>"],
+        pad_token_id=0,
     )
     eye = tf.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
     return config, tf.Idefics3Processor(eye, _wrapped(), image_seq_len=16)
 
 
-def _gemma3():
+def _gemma3(**changes):
     text = SHAPE | {"head_dim": 8, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= changes
     tokens = {"boi_token_index": ID["<start>"], "eoi_token_index": ID["<end>"], "image_token_index": ID["<soft>"]}
     config = tf.Gemma3Config(text_config=text, vision_config=_EYE, mm_tokens_per_image=16, **tokens)
     words = _wrapped(boi_token="<start>", eoi_token="<end>", image_token="<soft>")
@@ -73,7 +77,7 @@ def _qwen3_vl():
     return _qwen(tf.Qwen3VLConfig, tf.Qwen3VLProcessor, {"head_dim": 8}, _QWEN3_EYE | {"deepstack_visual_indexes": [0]})
 
 
-def _qwen3_5():
+def _qwen3_5(**changes):
     text = {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
     text |= {
         "linear_key_head_dim": 8,
@@ -81,7 +85,7 @@ def _qwen3_5():
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     }
-    return _qwen(tf.Qwen3_5Config, tf.Qwen3VLProcessor, text, _QWEN3_EYE)
+    return _qwen(tf.Qwen3_5Config, tf.Qwen3VLProcessor, text | changes, _QWEN3_EYE)
 
 
 def _qwen2_audio():
@@ -97,10 +101,10 @@ def _qwen2_audio():
 _BUILDERS = {build.__name__[1:]: build for build in (_idefics3, _gemma3, _qwen2_vl, _qwen3_vl, _qwen3_5, _qwen2_audio)}
 
 
-def save_media_model(model_type, folder):
-    """Returns transformers' own model and processor."""
+def save_media_model(model_type, folder, text):
+    """Returns transformers' own model and processor. `text` changes the language model's config."""
     torch.manual_seed(0)
-    config, processor = _BUILDERS[model_type]()
+    config, processor = _BUILDERS[model_type](**text)
     model = tf.AutoModelForMultimodalLM.from_config(config).eval()
     for parameter in model.parameters():  # As initialized, attention is almost uniform, and would hide mistakes.
         parameter.data += 0.15 * torch.randn_like(parameter)

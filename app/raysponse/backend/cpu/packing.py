@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.arena import Arena, padded
 from raysponse.backend.cpu.processor import InstructionSet
@@ -16,6 +17,7 @@ from raysponse.backend.cpu.structs import GROUP, PLANES, Format, Matrix
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix, as_floats
+from raysponse.backend.weights.modules import matrix_modules
 from raysponse.backend.weights.rounding import TINY, round_to
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
@@ -69,14 +71,14 @@ class Packer:
         """For a small matrix whose results must not be rounded, such as a router."""
         return self._pack_once(stored, bias, lambda rows: self._float_panels(_padded(as_floats(rows))))
 
-    def estimate_bytes(self, model: torch.nn.Module, checkpoint: Checkpoint) -> int:
+    def estimate_bytes(self, model: PreTrainedModel, checkpoint: Checkpoint) -> int:
         """About what all of a model's matrices would take, judged from the first outputs of each."""
         counts: dict[StoredMatrix, int] = {}
-        for name, module in model.named_modules():
+        for name, module in matrix_modules(model).items():
             layout = ExpertLayout.of(module)
             if layout:
                 counts |= {matrix: layout.count for matrix in checkpoint.expert(name, 0) if matrix}
-            elif isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            else:
                 counts[checkpoint.matrix(f"{name}.weight")] = 1
         total = 0
         for stored, count in counts.items():

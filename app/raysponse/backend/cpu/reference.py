@@ -9,26 +9,28 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from raysponse.backend.weights.checkpoint import Checkpoint
-from raysponse.backend.weights.experts import ExpertLayout, expert_layouts
+from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.matrix import StoredMatrix, as_floats
+from raysponse.backend.weights.modules import matrix_modules, tower_modules
 from raysponse.backend.weights.weight import read_into
 
 
 def streaming_model(empty: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
     """A float32 copy of a model on the meta device, for text alone. It reads each matrix only while it uses it."""
     model: PreTrainedModel = copy.deepcopy(empty).float()
-    text_modules = {*model.get_decoder().modules(), model.get_output_embeddings()}
-    layouts = expert_layouts(model)
-    streamed = {
+    streamed = matrix_modules(model)
+    towers = {
         name: module
-        for name, module in model.named_modules()
-        if module in text_modules and (isinstance(module, nn.Linear | nn.Embedding) or name in layouts)
+        for root, tower in tower_modules(model).items()
+        for name, module in tower.named_modules(prefix=root)
     }
-    towers = {name for name, module in model.named_modules() if module not in text_modules}
     fill_model(model, checkpoint, torch.device("cpu"), skipped={*streamed, *towers})
     for name, module in streamed.items():
-        _stream(module, name, checkpoint, layouts.get(name))
+        _stream(module, name, checkpoint, ExpertLayout.of(module))
+    for module in towers.values():  # A model takes its device from its first parameter, which may be one of these.
+        for own, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, own, nn.Parameter(torch.zeros(()).expand(parameter.shape)))
     model.get_decoder().config._experts_implementation = "eager"  # It takes one expert's matrix at a time.
     return model
 

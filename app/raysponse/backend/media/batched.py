@@ -1,12 +1,13 @@
 """Media in the batch: their rows overwrite the decoder's input, on any path and wherever that path lays them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 import transformers
 
+from raysponse.backend.cpu.forward import FusedForward
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.hooks import InputHook
 from raysponse.backend.media.processor import Inputs
@@ -42,6 +43,47 @@ class BatchedMediaForward:
         self._inner.release(key)
 
 
+class FusedMediaForward:
+    """A Forward that gives media's embeddings to the fused CPU path, which takes them beside the tokens."""
+
+    def __init__(self, inner: FusedForward, model: transformers.PreTrainedModel, media: ModelMedia) -> None:
+        self._inner = inner
+        # Granite's decoder scales whatever embeddings it is given, and the kernels take them as they are.
+        self._scale = getattr(model.get_decoder(), "embedding_multiplier", 1)
+        self.media = media
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._inner.capacity
+
+    def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
+        rows: list[int] = []
+        embeddings = []
+        first_row = 0
+        for span in spans:
+            for position, encoded in _encoded_within(self.media, span, span.start, span.end):
+                row = first_row + position - span.start
+                rows += range(row, row + len(encoded))
+                embeddings.append(encoded)
+            first_row += span.end - span.start
+        given = (rows, torch.cat(embeddings) * self._scale) if rows else None
+        return self._inner.logits(spans, carried, given)
+
+    def release(self, key: int) -> None:
+        self._inner.release(key)
+
+
+def _encoded_within(media: ModelMedia, span: Span, start: int, end: int) -> Iterator[tuple[int, torch.Tensor]]:
+    """The embeddings that each of a sequence's media has between two positions, after the position of the first."""
+    for placed in span.media:
+        first = max(start, placed.start)
+        last = min(end, placed.end)
+        if first < last:
+            if placed.encoded is None:  # Its blocks were cached when it came, and are gone.
+                media.encode(span.job.tenant, [placed])
+            yield first, cast(torch.Tensor, placed.encoded)[first - placed.start : last - placed.start]
+
+
 class _MediaRows:
     """One step's table of media embeddings."""
 
@@ -52,15 +94,11 @@ class _MediaRows:
 
     def mark(self, span: Span, start: int, end: int) -> list[int]:
         tokens = list(span.tokens[start:end])
-        for placed in span.media:
-            first = max(start, placed.start)
-            last = min(end, placed.end)
-            if first < last:
-                if placed.encoded is None:  # Its blocks were cached when it came, and are gone.
-                    self._media.encode(span.job.tenant, [placed])
-                mark = -1 - sum(map(len, self._rows))
-                self._rows.append(cast(torch.Tensor, placed.encoded)[first - placed.start : last - placed.start])
-                tokens[first - start : last - start] = range(mark, mark - (last - first), -1)
+        for position, encoded in _encoded_within(self._media, span, start, end):
+            mark = -1 - sum(map(len, self._rows))
+            self._rows.append(encoded)
+            first = position - start
+            tokens[first : first + len(encoded)] = range(mark, mark - len(encoded), -1)
         return tokens
 
     def unmark(self, inputs: Inputs) -> None:

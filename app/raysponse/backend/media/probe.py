@@ -6,17 +6,18 @@ from pathlib import Path
 import torch
 import transformers
 
-from raysponse.backend.media.batched import BatchedMediaForward
+from raysponse.backend.cpu.forward import FusedForward
+from raysponse.backend.media.batched import BatchedMediaForward, FusedMediaForward
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Processed, Processor, joined, on_device
 from raysponse.backend.media.unbatched import UnbatchedMediaForward
 from raysponse.backend.model.forward import Forward
+from raysponse.backend.model.trial import TOLERANCE
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Kind, Medium
 from raysponse.core.logs import logger
 from raysponse.engine.interface import Placed, Span
 
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 # The trial's tokens of text around the medium, and its steps after the prompt.
 _BEFORE = 2
 _AFTER = 2
@@ -24,8 +25,13 @@ _DECODES = 2
 
 
 @torch.inference_mode()
-def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions) -> Forward:
-    """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why."""
+def with_media(
+    text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions, precision: torch.dtype
+) -> Forward:
+    """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why.
+
+    `precision` is how coarsely the model's layers round.
+    """
     try:
         processor = Processor(folder, model.config, options.video_frames)
     except Exception as error:
@@ -41,10 +47,9 @@ def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path,
             except Exception as error:
                 logger.warning(f"This model is refused {kind} input: a trial failed with {error!r}.")
     media.is_batched = all(rows is not None for _, rows in samples.values())
-    forward_class = BatchedMediaForward if media.is_batched else UnbatchedMediaForward
-    forward: Forward = forward_class(text, model, media)
+    forward = _media_forward(text, model, media)
     for kind, (part, rows) in samples.items():
-        reason = _disagreement(forward, model, part, rows if media.is_batched else [part])
+        reason = _disagreement(forward, model, part, rows if media.is_batched else [part], precision)
         if reason:
             logger.warning(f"This model is refused {kind} input: {reason}.")
         else:
@@ -54,6 +59,14 @@ def with_media(text: Forward, model: transformers.PreTrainedModel, folder: Path,
     path = "in the batch" if media.is_batched else "one sequence at a time, since they change positions or attention"
     logger.info(f"This model takes {', '.join(media.kinds)} input, {path}.")
     return forward
+
+
+def _media_forward(text: Forward, model: transformers.PreTrainedModel, media: ModelMedia) -> Forward:
+    if not media.is_batched:
+        return UnbatchedMediaForward(text, model, media)
+    if isinstance(text, FusedForward):
+        return FusedMediaForward(text, model, media)
+    return BatchedMediaForward(text, model, media)
 
 
 def _plain_rows(media: ModelMedia, part: Processed) -> torch.Tensor | None:
@@ -74,7 +87,7 @@ def _same(one: object, other: object) -> bool:
 
 
 def _disagreement(
-    forward: Forward, model: transformers.PreTrainedModel, part: Processed, encoded: object
+    forward: Forward, model: transformers.PreTrainedModel, part: Processed, encoded: object, precision: torch.dtype
 ) -> str | None:
     """How a trial differs from the model's own logits, if it does. It writes to the first blocks."""
     vocabulary = range(model.config.get_text_config(decoder=True).vocab_size // 2)  # Placeholders come late.
@@ -84,7 +97,8 @@ def _disagreement(
     placed = Placed(Medium("image", b"", _BEFORE), _BEFORE, _BEFORE + len(part.tokens), True, encoded)
     job = Job(tokens[:length], _DECODES)
     blocks = range(min(len(tokens), forward.capacity.block_count))
-    ends = [(placed.start + placed.end) // 2, *range(length, len(tokens) + 1)]
+    chunk = min((placed.start + placed.end) // 2, forward.capacity.step_tokens)
+    ends = [*range(chunk, length, chunk), *range(length, len(tokens) + 1)]
     try:
         inputs = on_device({"input_ids": torch.tensor([tokens]), **joined([(_BEFORE, part)], len(tokens))}, model)
         expected = model(**inputs, use_cache=False).logits[0, length - 1 :].float()
@@ -98,4 +112,4 @@ def _disagreement(
         return f"a trial failed with {failure!r}"
     finally:
         forward.release(0)
-    return None if error <= _TOLERANCE[model.dtype] else f"a trial's logits were {error:.1%} off the model's own"
+    return None if error <= TOLERANCE[precision] else f"a trial's logits were {error:.1%} off the model's own"

@@ -46,6 +46,7 @@ class Kernels:
     store: Store = store
     fused: FusedLayers | None = None
     graphing: Graphing | None = None
+    cache_dtype: torch.dtype | None = None  # By default, the model's.
 
 
 TORCH_KERNELS = Kernels()
@@ -53,9 +54,16 @@ TORCH_KERNELS = Kernels()
 
 @torch.inference_mode()
 def paged_forward(
-    model: transformers.PreTrainedModel, options: EngineOptions, kernels: Kernels = TORCH_KERNELS
+    model: transformers.PreTrainedModel,
+    options: EngineOptions,
+    kernels: Kernels = TORCH_KERNELS,
+    precision: torch.dtype | None = None,
 ) -> PagedForward:
-    """A PagedForward that has given the model's own logits in a trial. Otherwise it raises Unsupported."""
+    """A PagedForward that has given the model's own logits in a trial. Otherwise it raises Unsupported.
+
+    `precision` is how coarsely the model's layers round, if its dtype doesn't say.
+    """
+    precision = precision or model.dtype
     layout = probe(model)
     if any(layer.is_latent for layer in layout.layers):  # A latent is too wide for Triton's tiles.
         kernels = replace(kernels, attention=TorchAttention, graphing=None)
@@ -64,11 +72,11 @@ def paged_forward(
 
     trial = Trial(model)
     forward = PagedForward(model, layout, kernels, options)
-    reason = trial.disagreement(forward, model.dtype)
+    reason = trial.disagreement(forward, precision)
     if reason and forward.fused_layers:
         logger.warning(f"This model's layers run unfused: fused, {reason}.")
         forward.unfuse()
-        reason = trial.disagreement(forward, model.dtype)
+        reason = trial.disagreement(forward, precision)
     if reason:
         raise Unsupported(reason)
 
@@ -91,7 +99,8 @@ class PagedForward:
         self._kernels = kernels
         self._device = model.device
         self._head_size = layout.layers[0].head_size
-        token_bytes = sum(2 * each.kv_heads * each.head_size for each in layout.layers) * model.dtype.itemsize
+        self._cache_dtype = kernels.cache_dtype or model.dtype
+        token_bytes = sum(2 * each.kv_heads * each.head_size for each in layout.layers) * self._cache_dtype.itemsize
         state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
         context = context_tokens(model.config)
         self.capacity = plan_capacity(self._device, token_bytes, BLOCK_SIZE, context, options, state_bytes)
@@ -142,7 +151,7 @@ class PagedForward:
     def _allocate_cache(self, layer: Layer) -> LayerCache:
         slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
         shape = (2, slot_count, layer.kv_heads, layer.head_size)
-        return LayerCache(layer, torch.empty(shape, dtype=self._original.dtype, device=self._device))
+        return LayerCache(layer, torch.empty(shape, dtype=self._cache_dtype, device=self._device))
 
     def _install(self, fused: FusedLayers | None) -> None:
         """Makes the copy of the model that steps run."""
@@ -190,9 +199,10 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     """What each attention layer calls: it stores the step's keys and values, and then attends to the cache."""
     layer, cache = paged_step.cache_of(module)
+    dtype = value.dtype
     query, key, value = (states[0].transpose(0, 1).to(cache.dtype) for states in (query, key, value))
     paged_step.store(cache, paged_step.slots, key, value)
-    return paged_step.attend(layer, query, cache[0], cache[1])[None], None
+    return paged_step.attend(layer, query, cache[0], cache[1])[None].to(dtype), None
 
 
 transformers.AttentionInterface.register(_ATTENTION_NAME, with_latents(_attend))

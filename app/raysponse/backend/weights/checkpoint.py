@@ -32,4 +32,7 @@ class Checkpoint(Protocol):
         """A parameter of two dimensions. Names that are tied to each other give the same object."""
 
     def expert(self, module: str, index: int) -> Expert:
-        """`module` holds the parameters of all of a layer's experts, as in "model.layers.0.mlp.experts"."""
+        """`module` holds the parameters of all of a layer's experts, as in "model.layers.0.mlp.experts".
+
+        Asking again gives the same object.
+        """

@@ -71,14 +71,23 @@ class StoredMatrix:
         return cls(tensor.shape[0], tensor.shape[1], lambda start, end: tensor[start:end])
 
     def part(self, first: int, count: int) -> "StoredMatrix":
-        """Some consecutive outputs, as a matrix of their own."""
-        return StoredMatrix(count, self.inputs, lambda start, end: self.read(first + start, first + end))
+        """Some consecutive outputs, as a matrix of their own. Equal parts compare equal, and so are packed once."""
+        return StoredMatrix(count, self.inputs, _ShiftedRead(self, first))
 
     def chunks(self, multiple: int = 1) -> Iterator[Rows]:
         """All of it, in order. Each chunk but the last has a multiple of `multiple` outputs."""
         step = max(1, CHUNK_WEIGHTS // (self.inputs * multiple)) * multiple
         for start in range(0, self.outputs, step):
             yield self.read(start, min(start + step, self.outputs))
+
+
+@dataclass(frozen=True)
+class _ShiftedRead:
+    whole: StoredMatrix
+    first: int
+
+    def __call__(self, start: int, end: int) -> Rows:
+        return self.whole.read(self.first + start, self.first + end)
 
 
 def as_floats(rows: Rows) -> torch.Tensor:

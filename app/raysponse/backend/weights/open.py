@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cache
 
 from transformers import PreTrainedModel
 
@@ -21,7 +22,9 @@ _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16"}
 def open_checkpoint(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     """Refuses weights that aren't exactly those of `model`, which may be on the meta device. It reads only headers."""
     base = GgufCheckpoint(source.gguf, model) if source.gguf else _open_safetensors(source, model)
-    return LoraCheckpoint(base, source.adapter, model) if source.adapter else base
+    checkpoint: Checkpoint = LoraCheckpoint(base, source.adapter, model) if source.adapter else base
+    checkpoint.expert = cache(checkpoint.expert)  # type: ignore[method-assign]  # So that an expert is packed once.
+    return checkpoint
 
 
 def _open_safetensors(source: ModelSource, model: PreTrainedModel) -> Checkpoint:

@@ -1,0 +1,94 @@
+"""A packed matrix in the place of a module's `weight`."""
+
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from raysponse.backend.cpu.kernels import Kernels
+from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.structs import Matrix
+from raysponse.backend.weights.matrix import StoredMatrix
+from raysponse.backend.weights.weight import read_whole
+
+
+class SharedKernels:
+    """The kernels and the memory that a model's weights share. Media are encoded on a second thread, hence the lock."""
+
+    def __init__(self, packer: Packer, threads: int) -> None:
+        self.packer = packer
+        self._kernels = Kernels(packer.instruction_set, threads)
+        self._lock = threading.Lock()
+
+    def linear(self, matrix: Matrix, inputs: Tensor) -> Tensor:
+        with self._lock:
+            return self._kernels.linear(matrix, inputs)
+
+    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        with self._lock:
+            return self._kernels.embed(matrix, tokens)
+
+
+class PackedWeight:
+    """Stands in for a float32 matrix. torch hands it the calls to `linear` and `embedding`, which go to the kernels.
+
+    So a module keeps its own `forward`, with any scaling in it. A model that does anything else with the matrix gets
+    it as floats, which are then kept.
+    """
+
+    dtype = torch.float32
+    device = torch.device("cpu")
+
+    def __init__(
+        self, kernels: SharedKernels, stored: StoredMatrix, *, is_head: bool = False, part_count: int = 1
+    ) -> None:
+        """It is packed as `part_count` matrices, each with an equal share of the outputs."""
+        self.shape = torch.Size((stored.outputs, stored.inputs))
+        self._kernels = kernels
+        self._stored = stored
+        self._part_outputs = stored.outputs // part_count
+        starts = range(0, stored.outputs, self._part_outputs)
+        parts = [stored.part(start, self._part_outputs) for start in starts] if part_count > 1 else [stored]
+        self._matrices = [kernels.packer.pack(part, is_head=is_head) for part in parts]
+
+    def linear(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
+        parts = [self._kernels.linear(matrix, inputs)[..., : self._part_outputs] for matrix in self._matrices]
+        outputs = torch.cat(parts, -1) if len(parts) > 1 else parts[0].contiguous()
+        return outputs if bias is None else outputs.add_(bias)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        [matrix] = self._matrices
+        return self._kernels.embed(matrix, tokens)[..., : self.shape[1]].contiguous()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if len(args) > 1 and isinstance(args[1], cls):
+            if function is functional.linear:
+                return args[1].linear(args[0], *args[2:], **kwargs)
+            if function is functional.embedding and kwargs.get("max_norm") is None:
+                return args[1].embed(args[0])
+        args, kwargs = tree_map_only(cls, lambda weight: weight._floats, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # torch and Python probe for such names.
+            raise AttributeError(name)
+        return getattr(self._floats, name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._floats[index]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self._floats @ other
+
+    @cached_property
+    def _floats(self) -> Tensor:
+        return read_whole(self._stored).float()
