@@ -103,8 +103,6 @@ static const char *set_step(struct model *model, const struct step *step) {
 const char *model_run(struct model *model, const struct program *program, const struct step *step) {
     const char *problem = set_step(model, step);
     if (problem) return problem;
-    pool_enter(model->pool);
     model->instructions->run(model, program);
-    pool_leave(model->pool);
     return NULL;
 }

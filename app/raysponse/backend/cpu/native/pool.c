@@ -1,26 +1,26 @@
 // Other processes share our cores, and take one for milliseconds at a time. So a run ends when its items are done,
-// whichever threads turned up, and a thread that waits for one that has lost its core hands over its own.
+// whichever threads turned up, and a thread that waits lets others have its core.
 #include "pool.h"
 
 #include <immintrin.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-#include "threads.h"
-
-#define SPIN_NANOSECONDS 200000
-#define CHECK_NANOSECONDS 15000
+// Longer than the gap between two steps. A thread that is woken may be put on its waker's core, and stay there.
+#define SPIN_NANOSECONDS 4000000
+#define YIELD_NANOSECONDS 15000
 #define OWN_CACHE_LINE _Alignas(64)
 
 struct member {
     OWN_CACHE_LINE _Atomic uint64_t share;  // Its unclaimed items: the first in the low half, the end in the high.
     struct pool *pool;
     pthread_t thread;
-    OWN_CACHE_LINE atomic_bool is_needed;  // The others can't go on without it.
 };
 
 struct pool {
@@ -31,35 +31,28 @@ struct pool {
     atomic_int unfinished_items;
     OWN_CACHE_LINE atomic_int sleepers;
     atomic_bool closing;
-    pthread_mutex_t mutex, handover;
+    pthread_mutex_t mutex;
     pthread_cond_t changed;
     int size, started;
     struct member members[];
 };
 
-// The system would leave a preempted thread in its queue for milliseconds, even beside an idle core.
-static bool hand_over_core(struct pool *pool, const struct member *self) {
-    if (pthread_mutex_trylock(&pool->handover)) return false;
-    struct member *member = pool->members, *end = member + pool->size;
-    while (member < end && (member == self || !member->is_needed || is_running(member->thread))) member++;
-    if (member < end) bring_here(member->thread);
-    pthread_mutex_unlock(&pool->handover);
-    return member < end;
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static void await_change(struct pool *pool, struct member *self, atomic_uint *counter, unsigned seen) {
-    for (int spun = 0; spun < SPIN_NANOSECONDS; spun += CHECK_NANOSECONDS) {
-        for (int64_t deadline = nanoseconds() + CHECK_NANOSECONDS; nanoseconds() < deadline; _mm_pause())
+static void await_change(struct pool *pool, atomic_uint *counter, unsigned seen) {
+    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; sched_yield()) {
+        for (int64_t yield_at = nanoseconds() + YIELD_NANOSECONDS; nanoseconds() < yield_at; _mm_pause())
             if (*counter != seen) return;
-        if (hand_over_core(pool, self)) break;
     }
-    bool was_needed = atomic_exchange(&self->is_needed, false);
     pthread_mutex_lock(&pool->mutex);
     pool->sleepers++;
     while (*counter == seen) pthread_cond_wait(&pool->changed, &pool->mutex);
     pool->sleepers--;
     pthread_mutex_unlock(&pool->mutex);
-    self->is_needed = was_needed;
 }
 
 static void advance(struct pool *pool, atomic_uint *counter) {
@@ -101,22 +94,9 @@ static void *serve(void *argument) {
     for (;;) {
         unsigned seen = pool->runs_started;
         if (pool->closing) return NULL;
-        member->is_needed = true;
         take_part(pool, member - pool->members);
-        member->is_needed = false;
-        await_change(pool, member, &pool->runs_started, seen);
+        await_change(pool, &pool->runs_started, seen);
     }
-}
-
-void pool_enter(struct pool *pool) {
-    pool->members[0].thread = pthread_self();
-    pool->members[0].is_needed = true;
-}
-
-void pool_leave(struct pool *pool) {
-    pthread_mutex_lock(&pool->handover);  // Once we return, the caller's thread may end.
-    pool->members[0].is_needed = false;
-    pthread_mutex_unlock(&pool->handover);
 }
 
 void pool_run(struct pool *pool, work_function *work, const void *context, int count) {
@@ -131,7 +111,7 @@ void pool_run(struct pool *pool, work_function *work, const void *context, int c
     }
     if (count > 1) advance(pool, &pool->runs_started);
     take_part(pool, 0);
-    await_change(pool, pool->members, &pool->runs_finished, seen);
+    await_change(pool, &pool->runs_finished, seen);
 }
 
 struct pool *pool_create(int threads) {
@@ -140,29 +120,23 @@ struct pool *pool_create(int threads) {
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pthread_mutex_init(&pool->mutex, NULL);
-    pthread_mutex_init(&pool->handover, NULL);
     pthread_cond_init(&pool->changed, NULL);
     pool->size = threads;
-    pthread_mutex_lock(&pool->handover);  // No thread is looked at before it is known.
     for (pool->started = 1; pool->started < threads; pool->started++) {
         struct member *member = &pool->members[pool->started];
         member->pool = pool;
         if (pthread_create(&member->thread, NULL, serve, member)) break;
     }
-    pthread_mutex_unlock(&pool->handover);
     if (pool->started == threads) return pool;
     pool_destroy(pool);
     return NULL;
 }
 
 void pool_destroy(struct pool *pool) {
-    pthread_mutex_lock(&pool->handover);  // No thread is looked at after it is joined.
     pool->closing = true;
     advance(pool, &pool->runs_started);
     for (int index = 1; index < pool->started; index++) pthread_join(pool->members[index].thread, NULL);
-    pthread_mutex_unlock(&pool->handover);
     pthread_cond_destroy(&pool->changed);
     pthread_mutex_destroy(&pool->mutex);
-    pthread_mutex_destroy(&pool->handover);
     free(pool);
 }

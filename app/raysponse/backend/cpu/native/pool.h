@@ -9,10 +9,6 @@ typedef void work_function(const void *context, int item);
 struct pool *pool_create(int threads);
 void pool_destroy(struct pool *pool);
 
-// A series of runs lies between these two, on one thread.
-void pool_enter(struct pool *pool);
-void pool_leave(struct pool *pool);
-
 // Calls work(context, item) for each item below count, and returns when all are done.
 // A thread mostly gets consecutive items, so it pays to prefetch for item + 1.
 void pool_run(struct pool *pool, work_function *work, const void *context, int count);
