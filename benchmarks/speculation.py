@@ -6,10 +6,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from raysponse.backend.load import load_runner
@@ -113,20 +111,17 @@ async def measure(runner: Runner, tokenizer: Tokenizer, jobs: list[Job], specula
     return Run(len(arrivals) / (arrivals[-1] - start), after_first, "".join(map("".join, replies)))
 
 
-def find_folder(model: str) -> Path:
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
-
-
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--draft", default="auto", help="self, none, or a smaller model")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    folder = find_folder(args.model)
-    runner = load_runner(ModelSource(folder), EngineOptions(quantize=args.quantize))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    source = ModelSource.fetch(args.model, weights=True)
+    runner = load_runner(source, EngineOptions(quantize=args.quantize, draft=args.draft))
+    tokenizer = source.load_tokenizer()
     await measure(runner, tokenizer, [Job(list(range(100)), 4)], False)
 
     print(f"{'':16} {'without':>8} {'with':>8} {'ratio':>6} {'after first token':>18} {'same text':>10}")

@@ -63,9 +63,9 @@ def main() -> None:
     args = parser.parse_args()
 
     source = ModelSource.fetch(args.model, weights=True)
-    options = EngineOptions(device="cpu", threads=args.threads, quantize=args.quantize, dtype=args.dtype)
+    options = EngineOptions(device="cpu", threads=args.threads, quantize=args.quantize, dtype=args.dtype, draft="none")
     start = time.perf_counter()
-    forward, path, torch_threads = load_forward(source, options)
+    forward, path, torch_threads, _ = load_forward(source, options)
     torch.set_num_threads(torch_threads)
     print(f"{path}, {args.threads} threads, loaded in {time.perf_counter() - start:.1f} s")
     for case in args.cases:

@@ -71,6 +71,7 @@ class ModelConfig(StageConfig):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
     speculate: bool = True
+    draft: str = "auto"
     threads: PositiveInt | None = None
     cache_gib: PositiveFloat | None = None
     context_tokens: PositiveInt | None = None

@@ -56,6 +56,8 @@ def unsupported_default(model: "ModelConfig", defaults: JsonDict) -> str | None:
 def _check_vllm(model: "ModelConfig") -> None:
     if model.quantize:
         raise ValueError("vLLM can't honour `quantize`; serve a quantized checkpoint, or set `vllm_args.quantization`")
+    if model.draft not in ("auto", "none"):
+        raise ValueError("vLLM can't honour `draft`")
     if model.threads:
         raise ValueError("vLLM can't honour `threads`; set the variable VLLM_CPU_OMP_THREADS_BIND")
     complaint = unsupported_default(model, model.defaults)

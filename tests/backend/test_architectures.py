@@ -90,7 +90,7 @@ SAFE = {
 
 def load(model, folder, options=OPTIONS):
     model.save_pretrained(folder)
-    forward, path, _ = load_forward(ModelSource(folder), options)
+    forward, path, *_ = load_forward(ModelSource(folder), options)
     return forward, path.partition("; not on the fused")[0]
 
 

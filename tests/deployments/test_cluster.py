@@ -126,7 +126,8 @@ def test_a_request_that_crashes_replicas_fails_alone(nodes):
 
 
 def test_the_dashboard_names_only_metrics_that_exist(nodes):
-    malformed = {"input": 'SAY <tool_call>{"name": "tide", "arguments": {"port": 1,,}}</tool_call>', "tools": [TIDE]}
+    call = '<tool_call>{"name": "tide", "arguments": {"port": 1,,}}</tool_call>'
+    malformed = {"input": f"SAY {call}", "tools": [TIDE | {"strict": False}]}
     nodes.http.post("/responses", json=malformed).raise_for_status()
     dashboard = json.loads(files("raysponse.configs").joinpath("grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])

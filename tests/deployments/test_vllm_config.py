@@ -1,19 +1,19 @@
 """A model on vLLM, as far as its config goes."""
 
 import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from raysponse.core.errors import StartupError
-from raysponse.core.job import Job
 from raysponse.deployments.cli.preflight import check_vllm
 from raysponse.deployments.config.lora import Adapter
 from raysponse.deployments.config.placement import place
 from raysponse.deployments.config.schema import AppConfig
 from raysponse.deployments.config.validation import validated
 from raysponse.deployments.graph import build
-from raysponse.deployments.served_models import with_adapters
+from raysponse.deployments.served_models import ServedModels
+from support.checkpoints import CAPABLE, write_checkpoint
 
 
 def config(**keys):
@@ -66,12 +66,14 @@ def test_other_models_share_the_gpus_that_are_left(monkeypatch):
     assert [place(model, app).gpus for model in app.models] == [4, 0.5, 0.5]
 
 
-def test_an_adapter_is_its_base_model_under_another_name():
-    base = SimpleNamespace(name="base", generate=lambda job: job)
-    _, tuned = with_adapters([base], config(adapters={"tuned": "folder"}).models)
-    base.defaults = "changed while it runs"
-    assert (tuned.name, tuned.defaults) == ("tuned", base.defaults)
-    assert tuned.generate(Job([1], 2)) == Job([1], 2, adapter="tuned")
+def test_an_adapter_is_its_base_model_under_another_name(tmp_path):
+    model = {"model": str(write_checkpoint(tmp_path, CAPABLE).folder), "name": "base", "engine": "vllm"}
+    models = ServedModels(AppConfig(models=[model | {"adapters": {"tuned": "folder"}}]), [Mock()])
+    models.set_defaults([{"temperature": 0.25}])
+    base, tuned = models.all
+    assert [(one.name, one.adapter) for one in models.all] == [("base", ""), ("tuned", "tuned")]
+    assert (tuned.defaults, tuned.fingerprint) == (base.defaults, base.fingerprint)
+    assert "0.25" in repr(tuned.defaults)
 
 
 def test_an_adapter_without_weights_stops_the_start(tmp_path):

@@ -29,10 +29,38 @@ CONTROLS = [
 ]
 
 
+class SlippingDrafter:
+    """Draws as its bench does, through the same cache, but for a share of `slips`."""
+
+    def __init__(self, bench, slips):
+        self.bench = bench
+        self.slips = slips
+        self.rng = random.Random(0)
+        self.passes = 0
+
+    def cost(self, spans, count):
+        return 0.2 * count
+
+    def draft(self, spans, count):
+        self.passes += count
+        return [self.draft_one(span, count) for span in spans]
+
+    def draft_one(self, span, count):
+        tokens = [span.tokens[span.start]]
+        for position in range(span.start, span.start + count):
+            self.bench.cache[span.blocks[position // 4], position % 4] = tokens[-1]
+            right = self.bench.draw(replace(span, end=position + 1, mask=None)).token
+            tokens.append(self.rng.choice(LETTERS) if self.rng.random() < self.slips else right)
+        return tokens[1:]
+
+
 class Bench:
     """Says what it said `PERIOD` tokens ago, but for a share of `slips`."""
 
-    def __init__(self, slips=0.1, block_count=200, step_tokens=64, speculate=True, wait_s=60, **capabilities):
+    def __init__(
+        self, slips=0.1, block_count=200, step_tokens=64, speculate=True, wait_s=60, draft_slips=None, **capabilities
+    ):
+        self.drafter = None if draft_slips is None else SlippingDrafter(self, draft_slips)
         self.capacity = Capacity(4, block_count, step_tokens, 4 * block_count, **capabilities)
         self.scheduler = Scheduler(self, 8, speculate, GrammarPool(wait_s))
         self.stepper = Stepper(self, self.scheduler)
@@ -89,6 +117,7 @@ def tokens_of(output):
     "capabilities",
     [
         {"free_rows": 32},
+        {"free_rows": 32, "draft_slips": 0.2},
         {"overlaps_steps": True},
         {"free_rows": 3, "overlaps_steps": True},
         {"free_rows": 32, "wait_s": -60},  # No mask is waited for.
@@ -141,6 +170,23 @@ def test_it_is_off_where_told_or_unable_or_unprofitable(settings, sampling, coun
     bench = Bench(**{"slips": 0, "free_rows": 2} | settings)
     bench.finish(*(Job(LETTERS[start : start + PERIOD], 60, sampling) for start in range(count)))
     assert bench.guessed == 0
+
+
+def test_a_drafter_saves_steps_on_new_text_and_is_given_up_where_it_is_wrong():
+    job = Job(LETTERS, 600, ignore_eos=True)
+    good = Bench(slips=1, free_rows=6, draft_slips=0.1)
+    bad = Bench(slips=1, free_rows=6, draft_slips=1)
+    assert good.finish(job) == bad.finish(job) == [plain_output(job, slips=1)]
+    assert good.steps < 220
+    assert bad.drafter.passes < 200
+
+
+def test_a_drafter_is_left_out_of_a_full_batch_and_where_the_text_repeats():
+    full = Bench(slips=1, free_rows=2, draft_slips=0)
+    full.finish(*(Job(LETTERS[start : start + 5], 30, ignore_eos=True) for start in range(8)))
+    repeating = Bench(slips=0, free_rows=6, draft_slips=0)
+    repeating.finish(Job(LETTERS[:PERIOD] * 3, 100))
+    assert (full.drafter.passes, repeating.drafter.passes) == (0, 0)
 
 
 def test_a_sequence_that_reads_its_last_token_is_not_run_ahead():

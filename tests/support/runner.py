@@ -16,6 +16,7 @@ class FakeRunner:
     """A subclass has a `capacity`, and a `run(spans)` that returns their draws. Prompts get made-up logprobs."""
 
     media = None
+    drafter = None
     vocabulary_size = 1 << 16
 
     def start(self, spans, after=None):

@@ -15,6 +15,7 @@ from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.cpu.reference import streaming_model
 from raysponse.backend.cuda.kernels import kernels_for
+from raysponse.backend.drafting import ModelDrafter, check_no_drafter, load_drafter
 from raysponse.backend.model.checks import check_finite, check_fit, check_format
 from raysponse.backend.model.forward import Forward, Unsupported
 from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
@@ -62,6 +63,7 @@ class Loaded(NamedTuple):
     forward: Forward
     path: str  # A phrase that names it, and says why each faster one was passed over.
     torch_threads: int
+    drafter: ModelDrafter | None = None
 
 
 def load_runner(source: ModelSource, options: EngineOptions) -> Runner:
@@ -72,7 +74,7 @@ def load_runner(source: ModelSource, options: EngineOptions) -> Runner:
         f"This model runs on {loaded.path}. "
         f"Its context is {capacity.context_tokens} tokens, and its cache holds {cache_tokens}."
     )
-    return ModelRunner(loaded.forward, loaded.torch_threads)
+    return ModelRunner(loaded.forward, loaded.torch_threads, loaded.drafter)
 
 
 def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
@@ -109,7 +111,7 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
 
 
 def find_obstacles(empty: PreTrainedModel, device: torch.device, options: EngineOptions) -> Obstacles:
-    """As far as a model's config shows them. It refuses `quantize` if they rule that out."""
+    """As far as a model's config shows them. It refuses `quantize` and `draft` if they rule those out."""
     if device.type == "cpu":
         not_fused = why_not_fused(empty, options)
         obstacles = Obstacles(not_fused, not_fused and why_not_packed(empty, options))
@@ -117,6 +119,8 @@ def find_obstacles(empty: PreTrainedModel, device: torch.device, options: Engine
         reason = f"the device is {device.type}"
         obstacles = Obstacles(reason, reason)
     _refuse_quantizing(options, obstacles)
+    if obstacles.to_fusing:
+        check_no_drafter(options, obstacles.to_fusing)
     return obstacles
 
 
@@ -169,6 +173,7 @@ class _PackedLoader:
                 return self._load_fused()
             except Unsupported as error:
                 obstacles.to_fusing = str(error)
+                check_no_drafter(self._options, obstacles.to_fusing)
         try:
             forward, path = self._load_paged_or_safe()
         except Unsupported as error:
@@ -184,7 +189,9 @@ class _PackedLoader:
             forward = _with_media(fused, model, self._source, self._options, ACTIVATION_PRECISION)
         if forward.media and not forward.media.is_batched:
             forward = ThreadedForward(forward, self._width, self._threads, text_is_fused=True)
-        return Loaded(forward, f"the fused CPU path ({fused.description})", torch_threads=1)
+        drafter = load_drafter(fused, self._source, self._empty, self._checkpoint, self._options)
+        drafts = f", with drafts from {drafter.description}" if drafter else ""
+        return Loaded(forward, f"the fused CPU path ({fused.description}){drafts}", torch_threads=1, drafter=drafter)
 
     def _load_paged_or_safe(self) -> tuple[Forward, str]:
         with _as_unsupported():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from raysponse.backend.drafting import ModelDrafter
 from raysponse.backend.model.forward import Forward
 from raysponse.backend.sampling.candidates import beside
 from raysponse.backend.sampling.logprobs import TokenScores
@@ -52,7 +53,8 @@ class Step:
 class ModelRunner:
     """Runs a Forward and samples from its logits. Make it before any block is in use: it writes to the first."""
 
-    def __init__(self, forward: Forward, threads: int) -> None:
+    def __init__(self, forward: Forward, threads: int, drafter: ModelDrafter | None = None) -> None:
+        self.drafter = drafter
         self._forward = forward
         self._threads = threads
         self._last_step: Step | None = None
@@ -68,6 +70,8 @@ class ModelRunner:
             if after:
                 assert self._last_step is not None and self._last_step is after
                 carried = (list(range(len(spans))), self._last_step.draws.tokens_of([span.key for span in spans]))
+            if self.drafter:
+                self.drafter.follow(spans)
             self._last_step = Step(self._forward.logits(spans, carried), spans)
         return self._last_step
 

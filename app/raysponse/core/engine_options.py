@@ -13,6 +13,7 @@ class EngineOptions:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
     speculate: bool = True
+    draft: str = "auto"  # Or "self" for a 4-bit copy of the model, "none", or another model's name.
     threads: int | None = None
     cache_gib: float | None = None
     context_tokens: int | None = None

@@ -118,6 +118,16 @@ class Completed:
         return self.sampled
 
 
+class Drafter(Protocol):
+    """A cheaper model that guesses what a runner will draw. It draws with the same noise, so they often agree."""
+
+    def cost(self, spans: Sequence[Span], count: int) -> float:
+        """The time to draft that many tokens for each span, in passes of the runner's model over one token."""
+
+    def draft(self, spans: Sequence[Span], count: int) -> list[list[int]]:
+        """That many tokens to follow each span, which has one token and the blocks for `count` more."""
+
+
 class Runner(Protocol):
     """A model and its sampler. Steps run in the order that they were started."""
 
@@ -131,6 +141,9 @@ class Runner(Protocol):
     @property
     def media(self) -> MediaStep | None:
         """None for a model that takes text only."""
+
+    @property
+    def drafter(self) -> Drafter | None: ...
 
     def start(self, spans: Sequence[Span], after: Pending | None = None) -> Pending:
         """Begins one forward pass.

@@ -14,7 +14,7 @@ from raysponse.engine.cache import BlockPool, CacheManager
 from raysponse.engine.constraints import GrammarPool, Lane
 from raysponse.engine.interface import EngineStats, Runner, Sampled, Span
 from raysponse.engine.sequence import Sequence, Status
-from raysponse.engine.speculation import OVERLAP_GAIN, allot_drafts
+from raysponse.engine.speculation import OVERLAP_GAIN, Allotment, DrafterPolicy, allot_drafts
 
 MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
 
@@ -46,6 +46,8 @@ class Scheduler:
         self._capacity = capacity
         self._max_sequences = min(max_sequences, capacity.step_tokens, capacity.state_count or max_sequences)
         self._speculates = speculate and capacity.free_rows > 0
+        self._drafting = runner.drafter and DrafterPolicy(runner.drafter, capacity.free_rows)
+        self._drafted: dict[int, list[int]] = {}  # What the drafter guessed for the step that was planned last.
         self._grammars = grammars or GrammarPool()
         self.pool = BlockPool(capacity.block_count)
         self.cache = CacheManager(capacity, self.pool)
@@ -120,7 +122,7 @@ class Scheduler:
         if any(sequence.key not in drawing or sequence.needs_last_token for sequence in batch):
             return []
         batch = [sequence for sequence in batch if sequence.output.room > 1]
-        if self._speculates and self._allot_drafts(batch, len(batch)):
+        if self._speculates and self._allot_drafts(batch, len(batch)).counts:
             return []
         if not all(self._reserve(sequence, 1) for sequence in batch):
             return []
@@ -193,25 +195,40 @@ class Scheduler:
         """Draft tokens get only the rows and the blocks that nothing else wants."""
         scheduled = [self.sequences[span.key] for span in spans]
         decoding = [sequence for sequence in scheduled if sequence.is_decoding]
-        counts = self._allot_drafts(decoding, sum(span.end - span.start for span in spans))
-        if not counts:
-            return spans
-        drafts = {
+        counts, speedup = self._allot_drafts(decoding, sum(span.end - span.start for span in spans))
+        self._drafted = self._run_drafter(decoding, spans, speedup)
+        drafts = self._drafted or {
             sequence.key: sequence.proposer.propose(counts[sequence.key])
             for sequence in decoding
             if sequence.proposer and counts[sequence.key] and self._reserve(sequence, counts[sequence.key])
         }
+        if not drafts:
+            return spans
         masks = self._draft_masks(drafts)
         return [
             sequence.draft_span(drafts[span.key], masks[span.key]) if span.key in masks else span
             for sequence, span in zip(scheduled, spans, strict=True)
         ]
 
-    def _allot_drafts(self, decoding: list[Sequence], rows: int) -> Counter[int]:
+    def _run_drafter(self, decoding: list[Sequence], spans: list[Span], speedup_to_beat: float) -> dict[int, list[int]]:
+        """Its drafts by key, if it would do better than the sequences' own text. It is for steps of a few decodes."""
+        if not (self._drafting and spans and sum(sequence.may_draft for sequence in decoding) == len(spans)):
+            return {}
+        most = min(self._capacity.step_tokens // len(spans), *(sequence.output.room for sequence in decoding)) - 1
+        count = self._drafting.count_for(spans, most, speedup_to_beat)
+        if not count or not all(self._reserve(sequence, count) for sequence in decoding):
+            return {}
+        try:
+            drafts = self._drafting.drafter.draft(spans, count)
+        except Exception as error:  # If a sequence is to blame, the step itself will find out which.
+            log_failure("A draft failed", error)
+            return {}
+        return {span.key: draft for span, draft in zip(spans, drafts, strict=True)}
+
+    def _allot_drafts(self, decoding: list[Sequence], rows: int) -> Allotment:
         chances = {}
         for sequence in decoding:
-            grammar = sequence.output.grammar
-            if sequence.proposer and not (grammar and grammar.was_just_slow):
+            if sequence.proposer and sequence.may_draft:
                 chances[sequence.key] = itertools.islice(sequence.proposer.chances(), sequence.output.room - 1)
         capacity = self._capacity
         if not capacity.overlaps_steps:
@@ -255,6 +272,8 @@ class Scheduler:
             drawn = self._record(sequence, span, rows)
             if not drawn:
                 continue
+            if self._drafting and span.key in self._drafted:
+                self._drafting.learn(self._drafted[span.key], [one.token for one in drawn])
             accept = partial(sequence.accept, span, drawn)
             grammar = sequence.output.grammar
             if grammar is None:

@@ -65,6 +65,11 @@ class Sequence:
         has_penalty = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         return bool(has_penalty or sampling.mirostat_mode or sampling.dry_multiplier)
 
+    @property
+    def may_draft(self) -> bool:
+        grammar = self.output.grammar
+        return bool(self.proposer) and not (grammar and grammar.was_just_slow)
+
     def start_proposing(self) -> None:
         # Each of Mirostat's draws needs the outcome of the one before.
         if self.output.room > 1 and not (self.job.sampling.mirostat_mode or self._is_unbatched):
@@ -120,7 +125,7 @@ class Sequence:
 class ExtendedTokens(abc.Sequence[int]):
     """A view of `known` as it is now, followed by `extra`. Nothing is copied, since `known` may be long."""
 
-    def __init__(self, known: list[int], extra: list[int]) -> None:
+    def __init__(self, known: abc.Sequence[int], extra: list[int]) -> None:
         self._known = known
         self._known_count = len(known)
         self._extra = extra
@@ -141,4 +146,4 @@ class ExtendedTokens(abc.Sequence[int]):
             return [self[position] for position in positions]
         known = self._known[positions.start : min(positions.stop, count)]
         extra = self._extra[max(positions.start - count, 0) : max(positions.stop - count, 0)]
-        return known + extra
+        return [*known, *extra]

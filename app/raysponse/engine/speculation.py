@@ -1,18 +1,26 @@
-"""Speculative decoding: draft tokens from a sequence's own text, and how many are worth their rows in a step."""
+"""Speculative decoding: draft tokens from a sequence's own text or from a drafter, and how many are worth it."""
 
 import heapq
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
+
+from raysponse.engine.interface import Drafter, Span
 
 SHORT_NGRAM = 2
 LONG_NGRAM = 6
 MAX_DRAFT_TOKENS = 15
 ROW_OVERHEAD = 0.15  # Even a free row is sampled and attends. In rows of arithmetic.
 OVERLAP_GAIN = 0.2  # What starting a step early is taken to be worth. A step with draft tokens forgoes it.
+MAX_DRAFTER_TOKENS = 6
+LEAST_DRAFTER_GAIN = 0.08  # Its costs are estimates.
 
+_FIRST_AGREEMENT = 0.85
+_AGREEMENT_RATE = 0.02
+_FORGETTING_RATE = 0.002  # For each step in which a drafter is not worth it, so that it is tried again in time.
 _HASH_FACTOR = 0x9E3779B1
 _HASH_MASK = 2**32 - 1
 
@@ -94,9 +102,48 @@ class NgramProposer:
             self._matched = matched
 
 
+class Allotment(NamedTuple):
+    counts: Counter[int]  # Of draft tokens, by key.
+    speedup: float = 1  # That they are expected to bring to the step.
+
+
+class DrafterPolicy:
+    """Decides how many tokens a drafter should guess, from how often it has been right."""
+
+    def __init__(self, drafter: Drafter, free_rows: int) -> None:
+        self.drafter = drafter
+        self._free_rows = free_rows
+        self._agreement = _FIRST_AGREEMENT
+
+    def count_for(self, spans: list[Span], most: int, speedup_to_beat: float) -> int:
+        """For each of a step's spans, all of which decode. It is 0 if no count is worth it."""
+        rows = len(spans)
+        one_pass = _cost(1, self._free_rows)
+        best_count = 0
+        best_speedup = speedup_to_beat + LEAST_DRAFTER_GAIN
+        tokens = 1.0
+        for count in range(1, min(most, MAX_DRAFTER_TOKENS) + 1):
+            tokens += self._agreement**count
+            cost = _cost(rows * (count + 1), self._free_rows) + one_pass * self.drafter.cost(spans, count)
+            speedup = tokens * _cost(rows, self._free_rows) / cost
+            if speedup > best_speedup:
+                best_count = count
+                best_speedup = speedup
+        if not best_count:
+            self._agreement += _FORGETTING_RATE * max(0, _FIRST_AGREEMENT - self._agreement)
+        return best_count
+
+    def learn(self, draft: list[int], drawn: list[int]) -> None:
+        """Only the tokens up to the first wrong one say anything."""
+        for guess, token in zip(draft, drawn, strict=False):
+            self._agreement += _AGREEMENT_RATE * ((guess == token) - self._agreement)
+            if guess != token:
+                return
+
+
 def allot_drafts(
     chances: Mapping[int, Iterator[float]], rows: int, max_rows: int, free_rows: int, least_gain: float = 0
-) -> Counter[int]:
+) -> Allotment:
     """For each key, a number of draft tokens. The likeliest go first, while they raise the tokens a second.
 
     `rows` are in the step already, and each is worth a token. Drafts must add `least_gain` of that, or none run.
@@ -110,6 +157,7 @@ def allot_drafts(
     heapq.heapify(offers)
     tokens = float(rows)
     worthwhile = rows * (1 + least_gain)
+    plain_speed = rows / _cost(rows, free_rows)
     while offers and rows < max_rows:
         negated_chance, key = offers[0]
         chance = -negated_chance
@@ -119,7 +167,9 @@ def allot_drafts(
         rows += 1
         counts[key] += 1
         heapq.heapreplace(offers, (-next(chances[key], 0), key))
-    return counts if tokens >= worthwhile else Counter()
+    if not counts or tokens < worthwhile:
+        return Allotment(Counter())
+    return Allotment(counts, tokens / _cost(rows, free_rows) / plain_speed)
 
 
 def _cost(rows: int, free_rows: int) -> float:

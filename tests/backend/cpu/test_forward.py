@@ -286,7 +286,7 @@ def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
     monkeypatch.setitem(BY_MODEL_TYPE, "llama", Architecture(norm_offset=1))
     folder, expected = saved("llama")
     options = replace(OPTIONS, device="cpu", threads=1)
-    forward, path, _ = load_forward(ModelSource(folder), options)
+    forward, path, *_ = load_forward(ModelSource(folder), options)
     assert re.fullmatch(r"the paged path .*; not on the fused CPU path: a trial's logits were .* own", path)
     assert relative_error(forward.logits([span(random_tokens(20))]), expected[19:20]) < 0.05
 

@@ -41,6 +41,8 @@ class ProgramBuilder:
 
     def __init__(self, arena: Arena, instruction_set: InstructionSet, rows: int) -> None:
         self.sizes = structs.Sizes(rows=rows, slots=rows)
+        self.pass_bytes = 0  # About how much one token reads of the weights.
+        self._experts_chosen = 1
         self._arena = arena
         self._instruction_set = instruction_set
         self._operations: list[tuple[Kind, ctypes.Structure]] = []
@@ -100,6 +102,8 @@ class ProgramBuilder:
             gates = self._arena.keep_structs(*product.gates) if product.gates else None
             linear.products[index] = structs.Product(self._arena.keep_structs(*product.matrices), gates, product.output)
             for matrix in (*product.matrices, *product.gates):
+                share = 1 if layout is Layout.ROWS else self._experts_chosen / len(product.matrices)
+                self.pass_bytes += int(share * _bytes_of(matrix))
                 assert matrix.inputs == padded(input.count) and matrix.outputs == padded(product.output.count)
                 linear.formats |= 1 << matrix.format
         self.sizes.inputs = max(self.sizes.inputs, padded(input.count))
@@ -123,6 +127,7 @@ class ProgramBuilder:
     def route(self, routing: structs.Routing) -> None:
         padding = routing.scores.count * self._instruction_set.tile_rows
         self.sizes.slots = max(self.sizes.slots, self.sizes.rows * routing.choices + padding)
+        self._experts_chosen = routing.choices
         self._add(Kind.ROUTE, routing)
 
     def combine(self, routing: structs.Routing) -> None:
@@ -159,3 +164,9 @@ class ProgramBuilder:
             self.sizes.block_stride += head_stride
         for attention, cached in self._sharing:
             attention.cache_offset = cached.cache_offset
+
+
+def _bytes_of(matrix: Matrix) -> float:
+    scale_bits = 16 * (1 + matrix.has_offsets) / matrix.group if matrix.scales else 0
+    bits = structs.WEIGHT_BITS[matrix.format] + scale_bits + (0.5 if matrix.fine else 0)
+    return float(matrix.inputs * matrix.outputs * bits / 8)

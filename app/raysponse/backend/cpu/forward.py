@@ -1,8 +1,10 @@
 """The fused CPU path's forward pass, which is one call into our kernels."""
 
+import copy
 import ctypes
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
@@ -14,15 +16,18 @@ from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.parts import Weights
 from raysponse.backend.cpu.processor import best_instruction_set
 from raysponse.backend.cpu.reference import streaming_model
-from raysponse.backend.cpu.structs import Format
+from raysponse.backend.cpu.structs import WEIGHT_BITS, Format
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.trial import TRIAL_STEP_TOKENS, Trial
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.core.engine_options import EngineOptions
-from raysponse.engine.interface import Span
+from raysponse.engine.interface import Capacity, Span
 
 DEFAULT_STEP_TOKENS = 512
+# About how many tokens a step computes in the time of one, by a weight's bits. Measured with AVX2.
+FREE_ROWS = {4: 2, 5: 2, 6: 2, 8: 4, 16: 7, 32: 7}
+EXPERTS_FREE_ROWS = 2  # Each further token reads further experts.
 TRIAL_PRECISIONS = {None: torch.bfloat16, "int8": torch.int8, "int4": torch.quint4x2}
 
 Embeddings = tuple[Sequence[int], torch.Tensor]
@@ -45,34 +50,51 @@ class FusedForward:
 
     media = None
 
-    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint, packer: Packer, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        checkpoint: Checkpoint,
+        packer: Packer,
+        options: EngineOptions,
+        capacity: Capacity | None = None,
+    ) -> None:
+        """`capacity` is for a draft model, which needs the same blocks as the model that it drafts for."""
         from raysponse.backend.cpu import _kernels  # Not every install has them.
 
         instruction_set = packer.instruction_set
         rows = max(options.step_tokens or DEFAULT_STEP_TOKENS, TRIAL_STEP_TOKENS)
         builder = ProgramBuilder(packer.arena, instruction_set, rows)
         Decoder(model, Weights(packer, checkpoint), builder).write()
-        self._packer = packer
+        self.packer = packer
         self._program = builder.finish(has_fixed_cache=packer.commonest_format is not Format.BFLOAT16)
-        self._vocabulary_size = model.get_output_embeddings().out_features
+        self._sizes = builder.sizes
+        self.vocabulary_size = model.get_output_embeddings().out_features
         self.description = f"{instruction_set.name}, {packer.description}"
+        self.has_experts = builder.sizes.slots > rows
+        self.pass_bytes = builder.pass_bytes
+        self.token_bytes = max(1, 2 * builder.sizes.block_stride // instruction_set.side)
 
-        sizes = builder.sizes
-        token_bytes = max(1, 2 * sizes.block_stride // instruction_set.side)
-        self.capacity = plan_capacity(
-            torch.device("cpu"),
-            token_bytes,
-            instruction_set.side,
-            context_tokens(model.config),
-            options,
-            state_bytes=4 * sizes.state_stride,
-        )
-        sizes.block_count = self.capacity.block_count
-        sizes.state_count = self.capacity.state_count
+        self.capacity = capacity or self._plan_capacity(context_tokens(model.config), options)
+        self._sizes.block_count = self.capacity.block_count
+        self._sizes.state_count = self.capacity.state_count
         self._run = _kernels.run
-        self._model = _kernels.create(instruction_set.name, ctypes.addressof(sizes), options.threads or 1)
+        self._model = _kernels.create(instruction_set.name, ctypes.addressof(self._sizes), options.threads or 1)
         self._states: dict[int, int] = {}  # By key.
-        self._free_states = list(reversed(range(sizes.state_count)))
+        self._free_states = list(reversed(range(self.capacity.state_count)))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._sizes.state_stride)
+
+    def with_weights(self, model: PreTrainedModel, checkpoint: Checkpoint, packer: Packer) -> "FusedForward":
+        """The same model packed otherwise, which shares this one's cache and threads."""
+        builder = ProgramBuilder(packer.arena, packer.instruction_set, self._sizes.rows)
+        Decoder(model, Weights(packer, checkpoint), builder).write()
+        twin = copy.copy(self)
+        twin.packer = packer
+        twin._program = builder.finish(self._sizes.has_fixed_cache)
+        twin.pass_bytes = builder.pass_bytes
+        return twin
 
     def logits(
         self, spans: Sequence[Span], carried: Carried | None = None, embeddings: Embeddings | None = None
@@ -88,7 +110,7 @@ class FusedForward:
             tokens.extend(span.tokens[span.start : span.end])
             blocks.extend(span.blocks[: last_block + 1])
             row_count += logit_count
-        logits = torch.empty(row_count, padded(self._vocabulary_size), dtype=torch.float32)
+        logits = torch.empty(row_count, padded(self.vocabulary_size), dtype=torch.float32)
         step = (self._model, self._program, bounds, tokens, blocks, logits.data_ptr())
         if embeddings:
             table = embeddings[1].float().contiguous()
@@ -97,11 +119,20 @@ class FusedForward:
             self._run(*step, table.data_ptr(), len(table))
         else:
             self._run(*step)
-        return logits if logits.shape[1] == self._vocabulary_size else logits[:, : self._vocabulary_size].contiguous()
+        return logits if logits.shape[1] == self.vocabulary_size else logits[:, : self.vocabulary_size].contiguous()
 
     def release(self, key: int) -> None:
         if key in self._states:
             self._free_states.append(self._states.pop(key))
+
+    def _plan_capacity(self, context: int, options: EngineOptions) -> Capacity:
+        side = self.packer.instruction_set.side
+        state_bytes = 4 * self._sizes.state_stride
+        capacity = plan_capacity(torch.device("cpu"), self.token_bytes, side, context, options, state_bytes)
+        if not capacity.free_rows:
+            return capacity
+        bits = WEIGHT_BITS[self.packer.commonest_format]
+        return replace(capacity, free_rows=EXPERTS_FREE_ROWS if self.has_experts else FREE_ROWS[bits])
 
     def _state_of(self, key: int) -> int:
         if self.capacity.state_count and key not in self._states:

@@ -11,6 +11,7 @@ MAX_PRODUCTS = 4
 MAX_EXPERTS = 1024
 
 Format = IntEnum("Format", "BFLOAT16 FLOAT16 FLOAT32 INT16 INT8 CODES4 CODES5 CODES6 CODES8 FP4", start=0)
+WEIGHT_BITS = dict(zip(Format, (16, 16, 32, 16, 8, 4, 5, 6, 8, 4), strict=True))
 Activation = IntEnum("Activation", "SILU GELU_TANH SIGMOID CLAMPED_SILU", start=0)
 Layout = IntEnum("Layout", "ROWS ROWS_TO_SLOTS SLOTS", start=0)
 Kind = IntEnum(

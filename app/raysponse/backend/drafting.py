@@ -1,0 +1,145 @@
+"""Draft tokens from a cheaper model on the fused CPU path: a 4-bit copy of the served one, or a smaller relative."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedModel
+
+from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
+from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.structs import WEIGHT_BITS
+from raysponse.backend.model.checks import check_fit
+from raysponse.backend.model.forward import free_memory
+from raysponse.backend.model.hf_model import empty_model, read_config
+from raysponse.backend.model.rope import pin_longrope
+from raysponse.backend.sampling.sampler import sample
+from raysponse.backend.weights.checkpoint import Checkpoint
+from raysponse.backend.weights.open import open_checkpoint
+from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
+from raysponse.core.model_source import ModelSource
+from raysponse.engine.interface import Span
+from raysponse.engine.sequence import ExtendedTokens
+
+CPU = torch.device("cpu")
+# A pass is bound by the bytes that it reads, so other work is counted in those too.
+DRAW_BYTES = 20 << 20
+FURTHER_ROW_SHARE = 0.25
+# By default a copy is made only of a model that is this large, and only if it takes this share of the free memory.
+LEAST_PASS_BYTES = 200 << 20
+MOST_MEMORY_SHARE = 0.2
+
+
+class ModelDrafter:
+    """A Drafter. A copy writes to the model's own cache, at positions that the next step computes again."""
+
+    def __init__(self, target: FusedForward, draft: FusedForward, description: str, *, has_own_cache: bool) -> None:
+        self.description = description
+        self._target = target
+        self._draft = draft
+        self._has_own_cache = has_own_cache
+
+    def cost(self, spans: Sequence[Span], count: int) -> float:
+        cached = sum(span.end for span in spans)
+        weights = self._draft.pass_bytes * (1 + FURTHER_ROW_SHARE * (len(spans) - 1))
+        own = weights + cached * self._draft.token_bytes + len(spans) * DRAW_BYTES
+        target = self._target.pass_bytes + cached * self._target.token_bytes + DRAW_BYTES
+        return (count + self._has_own_cache) * own / target
+
+    @torch.inference_mode()
+    def draft(self, spans: Sequence[Span], count: int) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in spans]
+        for _ in range(count):
+            ahead = [_after(span, draft) for span, draft in zip(spans, drafts, strict=True)]
+            logits = self._draft.logits(self._readable(ahead))
+            for draft, drawn in zip(drafts, sample(self._as_targets(logits), ahead), strict=True):
+                draft.append(drawn.token)
+        return drafts
+
+    def follow(self, spans: Sequence[Span]) -> None:
+        """Keeps a separate model's cache in step with the target's, block for block."""
+        if self._has_own_cache:
+            unsampled = [replace(span, tokens=ExtendedTokens(span.tokens, [0]), scored=0) for span in spans]
+            self._draft.logits(self._readable(unsampled))
+
+    def _readable(self, spans: list[Span]) -> list[Span]:
+        """Relatives pad their vocabularies to different sizes."""
+        size = self._draft.vocabulary_size
+        if size >= self._target.vocabulary_size:
+            return spans
+        return [
+            replace(span, tokens=[token if token < size else 0 for token in span.tokens])
+            if max(span.tokens[span.start : span.end]) >= size
+            else span
+            for span in spans
+        ]
+
+    def _as_targets(self, logits: torch.Tensor) -> torch.Tensor:
+        margin = self._target.vocabulary_size - logits.shape[1]
+        return torch.nn.functional.pad(logits, (0, margin), value=-torch.inf) if margin else logits
+
+
+def _after(span: Span, draft: list[int]) -> Span:
+    """The span of the draft's last token. Only the first draw has its mask; the scheduler checks the others."""
+    if not draft:
+        return span
+    end = span.end + len(draft)
+    return replace(span, tokens=ExtendedTokens(span.tokens, list(draft)), start=end - 1, end=end, mask=None)
+
+
+def check_no_drafter(options: EngineOptions, not_fused: str) -> None:
+    if options.speculate and options.draft not in ("auto", "none"):
+        raise StartupError(f"draft is {options.draft}, which needs the fused CPU path, but {not_fused}.")
+
+
+def load_drafter(
+    target: FusedForward, source: ModelSource, model: PreTrainedModel, checkpoint: Checkpoint, options: EngineOptions
+) -> ModelDrafter | None:
+    if not options.speculate or options.draft == "none":
+        return None
+    if target.is_recurrent:
+        if options.draft != "auto":
+            raise StartupError(f"draft is {options.draft}, but a model with recurrent layers can't verify drafts.")
+        return None
+    if options.draft not in ("auto", "self"):
+        return _load_draft_model(target, source, options)
+    packer = Packer(target.packer.instruction_set, replace(options, quantize="int4"), head_bits=4)
+    needed = packer.estimate_bytes(model, checkpoint)
+    if options.draft == "auto" and not (_copy_pays(target) and needed < MOST_MEMORY_SHARE * free_memory(CPU)):
+        return None
+    check_fit(needed, CPU)
+    copy = target.with_weights(model, checkpoint, packer)
+    return ModelDrafter(target, copy, "a 4-bit copy of itself", has_own_cache=False)
+
+
+def _copy_pays(target: FusedForward) -> bool:
+    is_wide = WEIGHT_BITS[target.packer.commonest_format] >= 16
+    return is_wide and target.pass_bytes >= LEAST_PASS_BYTES and not target.has_experts
+
+
+def _load_draft_model(target: FusedForward, target_source: ModelSource, options: EngineOptions) -> ModelDrafter:
+    """It needs no trial, since a wrong draft only costs time."""
+    source = ModelSource.fetch(options.draft, weights=True)
+    if not _spell_alike(source, target_source):
+        raise StartupError(f"The draft model {options.draft} has another vocabulary than the model.")
+    config = read_config(source)
+    pin_longrope(config, options)
+    model = empty_model(source, config)
+    reason = unsupported_reason(model, options)
+    if reason:
+        raise StartupError(f"The draft model {options.draft} needs the fused CPU path, but {reason}.")
+    checkpoint = open_checkpoint(source, model)
+    packer = Packer(target.packer.instruction_set, replace(options, quantize=options.quantize or "int8"))
+    check_fit(packer.estimate_bytes(model, checkpoint), CPU)
+    draft = FusedForward(model, checkpoint, packer, options, target.capacity)
+    if draft.is_recurrent:
+        raise StartupError(f"The draft model {options.draft} has recurrent layers, which can't take a draft back.")
+    return ModelDrafter(target, draft, options.draft, has_own_cache=True)
+
+
+def _spell_alike(one: ModelSource, other: ModelSource) -> bool:
+    """Whether their tokens have the same ids, but for the few control tokens in which relatives differ."""
+    ours = one.load_tokenizer().get_vocab()
+    theirs = other.load_tokenizer().get_vocab()
+    return len(ours.items() & theirs.items()) >= 0.98 * max(len(ours), len(theirs))
