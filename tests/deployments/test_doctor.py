@@ -23,9 +23,9 @@ CONFIG = """applications:
 """
 
 
-def model(folder, template=CAPABLE, kind=transformers.LlamaConfig, layers=2):
+def model(folder, template=CAPABLE, kind=transformers.LlamaConfig, width=4096):
     write_checkpoint(folder, template, tokenizer=byte_tokenizer(markers=[]))
-    shape = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": layers, "vocab_size": 300}
+    shape = {"hidden_size": width, "num_attention_heads": 32, "num_hidden_layers": 2, "vocab_size": 300}
     kind(**shape, architectures=["AnyForCausalLM"], dtype="bfloat16").save_pretrained(folder)
     return str(folder)
 
@@ -52,7 +52,7 @@ def test_it_explains_a_model_that_has_no_weights(tmp_path):
 
 
 def test_a_model_that_is_too_large_fails(tmp_path):
-    code, report = doctor(model(tmp_path, kind=transformers.GPTNeoXConfig, layers=900))
+    code, report = doctor(model(tmp_path, kind=transformers.GPTNeoXConfig, width=2**18))
     assert (code, "DOES NOT FIT" in report) == (1, True)
 
 
