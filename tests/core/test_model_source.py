@@ -27,7 +27,8 @@ def test_what_a_config_omits_is_transformers_default_and_needs_neither_torch_nor
 import sys
 from raysponse.core.model_source import ModelSource
 source = ModelSource.fetch(sys.argv[1], weights=False)
-print(source.context_tokens, source.config["vocab_size"], {"torch", "pydantic"} & sys.modules.keys())
+unwanted = {"torch", "pydantic", "gguf", "platformdirs"}
+print(source.context_tokens, source.config["vocab_size"], unwanted & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "131072 262208 set()\n"
 

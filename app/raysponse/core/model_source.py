@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from raysponse.core.errors import StartupError
-from raysponse.core.gguf.model import SETTINGS_FILE, GgufModel
-from raysponse.core.gguf.names import is_gguf, model_names
+from raysponse.core.gguf.names import SETTINGS_FILE, is_gguf, model_names
 from raysponse.core.job import Kind
 from raysponse.core.model_config import (
     CONTEXT_KEYS,
@@ -26,7 +25,9 @@ from raysponse.core.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_ad
 from raysponse.core.source.cache import cached_folder, links_to
 from raysponse.core.source.files import read_json, refuse_lfs_pointer
 from raysponse.core.source.name import ModelName
-from raysponse.core.source.tekken import TEKKEN, with_tokenizer
+
+if TYPE_CHECKING:
+    from raysponse.core.gguf.model import GgufModel
 
 # The hub matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
@@ -67,7 +68,7 @@ class ModelSource:
     folder: Path
     commit: str | None = None  # The hub snapshot's commit hash. A local folder has none. An adapter has its own.
     adapter: Path | None = None  # The folder of a PEFT adapter, whose weights go on top of these.
-    gguf: GgufModel | None = field(default=None, compare=False, repr=False)  # Then `folder` only describes it.
+    gguf: "GgufModel | None" = field(default=None, compare=False, repr=False)  # Then `folder` only describes it.
     base_commit: str | None = None  # That of an adapter's base.
 
     @classmethod
@@ -307,7 +308,9 @@ def _with_base(model: str, adapter: Path, commit: str | None, weights: bool) -> 
 
 
 def _from_folder(folder: Path, commit: str | None) -> ModelSource:
-    if (folder / TEKKEN).exists() and not (folder / "tokenizer.json").exists():
+    if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+        from raysponse.core.source.tekken import with_tokenizer  # It needs the gguf package.
+
         return ModelSource(cached_folder(with_tokenizer(folder)), commit)
     return ModelSource(folder, commit)
 

@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.files import FileTensor, file_tensors
-from raysponse.backend.weights.gguf.checkpoint import GgufCheckpoint
 from raysponse.backend.weights.lora import LoraCheckpoint
 from raysponse.backend.weights.quantized.detect import is_spare, quantized_format
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
@@ -21,10 +20,18 @@ _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16"}
 
 def open_checkpoint(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     """Refuses weights that aren't exactly those of `model`, which may be on the meta device. It reads only headers."""
-    base = GgufCheckpoint(source.gguf, model) if source.gguf else _open_safetensors(source, model)
+    base = _open_base(source, model)
     checkpoint: Checkpoint = LoraCheckpoint(base, source.adapter, model) if source.adapter else base
     checkpoint.expert = cache(checkpoint.expert)  # type: ignore[method-assign]  # So that an expert is packed once.
     return checkpoint
+
+
+def _open_base(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
+    if not source.gguf:
+        return _open_safetensors(source, model)
+    from raysponse.backend.weights.gguf.checkpoint import GgufCheckpoint  # Only a GGUF needs the gguf package.
+
+    return GgufCheckpoint(source.gguf, model)
 
 
 def _open_safetensors(source: ModelSource, model: PreTrainedModel) -> Checkpoint:

@@ -17,13 +17,13 @@ from raysponse.core.errors import StartupError
 from raysponse.core.gguf.architectures import ARCHITECTURES
 from raysponse.core.gguf.header import GgufTensor, read_header
 from raysponse.core.gguf.metadata import Metadata
+from raysponse.core.gguf.names import SETTINGS_FILE
 from raysponse.core.gguf.tokenizer import PATTERN_IS_RIGHT, read_vocabulary
 from raysponse.core.model_config import Config
 
 Open = Callable[[Path], AbstractContextManager[BinaryIO]]
 Description = dict[str, bytes]  # Files, by their paths in a folder.
 
-SETTINGS_FILE = "settings.json"
 _DTYPES = {GGMLQuantizationType.F32: "float32", GGMLQuantizationType.F16: "float16"}
 _GENERATION_KEYS = {
     "temp": "temperature",

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from raysponse.core.errors import StartupError
 
 DEFAULT_QUANT = "Q4_K_M"
+SETTINGS_FILE = "settings.json"  # In the folder that describes the model.
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|^(mtp-|imatrix[._]|\._)|[-._]imatrix\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d\w*|b?fp?\d\d|mxfp4\w*)$", re.IGNORECASE)

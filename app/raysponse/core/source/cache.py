@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-
 from raysponse.core.errors import StartupError
 
 Files = Mapping[str, bytes | Path]  # By their paths in the folder: a content, or a file to link to.
@@ -15,6 +13,8 @@ Files = Mapping[str, bytes | Path]  # By their paths in the folder: a content, o
 
 def cached_folder(files: Files) -> Path:
     """The folder that holds just these files. Any number of processes may ask for it at once."""
+    import platformdirs  # Here, so that the backend needs only what torch and transformers bring.
+
     digest = hashlib.sha256()
     for name, content in sorted(files.items()):
         digest.update(name.encode())

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from raysponse.core.errors import StartupError
-from raysponse.core.gguf.model import Description, GgufModel, read_gguf
 from raysponse.core.gguf.names import choose, part_names
 from raysponse.core.source import hub
 from raysponse.core.source.files import refuse_lfs_pointer
 
+if TYPE_CHECKING:
+    from raysponse.core.gguf.model import Description, GgufModel, Open
+
 
 class FoundGguf(NamedTuple):
-    weights: GgufModel
-    description: Description
+    weights: "GgufModel"
+    description: "Description"
     commit: str | None = None
 
 
@@ -39,8 +41,7 @@ def from_hub(repository: hub.Repository, revision: str | None, quant: str | None
     for file, name in remote.items():
         if name not in repository.files:
             raise _missing(file)
-    model, description = read_gguf(repository.name, list(remote), lambda file: repository.open(remote[file]))
-    return FoundGguf(model, description, repository.commit)
+    return _found(repository.name, list(remote), lambda file: repository.open(remote[file]), repository.commit)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -55,9 +56,15 @@ def _read(model: str, files: Sequence[Path], commit: str | None = None) -> Found
             if not file.exists():
                 raise _missing(file)
             refuse_lfs_pointer(file)
-        weights, description = read_gguf(model, files, lambda file: file.open("rb"))
+        return _found(model, files, lambda file: file.open("rb"), commit)
     except OSError as error:
         raise StartupError(f"{model} can't be read ({error}).") from None
+
+
+def _found(model: str, files: Sequence[Path], open_file: "Open", commit: str | None) -> FoundGguf:
+    from raysponse.core.gguf.model import read_gguf  # Here, so that only a GGUF needs the gguf package.
+
+    weights, description = read_gguf(model, files, open_file)
     return FoundGguf(weights, description, commit)
 
 

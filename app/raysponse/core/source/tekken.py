@@ -16,7 +16,6 @@ from raysponse.core.model_config import Config
 from raysponse.core.source.cache import Files, links_to
 from raysponse.core.source.files import read_json
 
-TEKKEN = "tekken.json"
 TEMPLATE_VERSIONS = (7, 11, 13)
 _ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 # Of the files that list none.
@@ -32,7 +31,7 @@ _SPELLING = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256
 
 def with_tokenizer(folder: Path) -> Files:
     """The folder's files, a tokenizer.json, and a template if it has none."""
-    file = folder / TEKKEN
+    file = folder / "tekken.json"
     tekken = read_json(file)
     try:
         tokenizer = _tokenizer(tekken)
