@@ -9,7 +9,7 @@ from raysponse.core.errors import StartupError
 from raysponse.deployments.cli.preflight import check_vllm
 from raysponse.deployments.config.lora import Adapter
 from raysponse.deployments.config.placement import place
-from raysponse.deployments.config.schema import AppConfig
+from raysponse.deployments.config.schema import AppConfig, UserConfig
 from raysponse.deployments.config.validation import validated
 from raysponse.deployments.graph import build
 from raysponse.deployments.served_models import ServedModels
@@ -69,7 +69,7 @@ def test_other_models_share_the_gpus_that_are_left(monkeypatch):
 def test_an_adapter_is_its_base_model_under_another_name(tmp_path):
     model = {"model": str(write_checkpoint(tmp_path, CAPABLE).folder), "name": "base", "engine": "vllm"}
     models = ServedModels(AppConfig(models=[model | {"adapters": {"tuned": "folder"}}]), [Mock()])
-    models.set_defaults([{"temperature": 0.25}])
+    models.set_defaults(UserConfig(defaults={"base": {"temperature": 0.25}}))
     base, tuned = models.all
     assert [(one.name, one.adapter) for one in models.all] == [("base", ""), ("tuned", "tuned")]
     assert (tuned.defaults, tuned.fingerprint) == (base.defaults, base.fingerprint)
