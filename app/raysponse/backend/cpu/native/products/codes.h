@@ -149,6 +149,8 @@ INLINE void add_code_tile(int rows, enum format format, const struct code_cursor
         UNROLLED for (int quad = part * QUADS / parts; quad < (part + 1) * QUADS / parts; quad++) {
             integers left = at ? unpack_quad(format, at, 0, quad) : block->codes[quad][0];
             integers right = at ? unpack_quad(format, at, 1, quad) : block->codes[quad][1];
+            left = in_register(left);
+            right = in_register(right);
             UNROLLED for (int row = 0; row < rows; row++) {
                 integers input = broadcast_bytes(inputs[row].values + 4 * quad);
                 sums[row][0] = multiply_add_bytes(left, input, sums[row][0]);
@@ -183,6 +185,7 @@ INLINE void multiply_code_rows(int rows, bool is_one_tile, enum format format, c
             load_factors(format, own.has_offsets, &at, side, block.factors[side]);
         if (is_one_tile) {
             add_code_tile(rows, format, &at, &block, inputs, totals);
+            if (rows > 2) __asm__("" : : "r"(totals) : "memory");  // There are no registers left for the totals.
         } else {
             UNROLLED for (int index = 0; index < 2 * QUADS; index++) {
                 block.codes[index / 2][index % 2] = unpack_quad(format, &at, index % 2, index / 2);

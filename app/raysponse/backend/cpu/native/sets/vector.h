@@ -32,6 +32,14 @@ INLINE int round_up(int a, int b) { return divide_up(a, b) * b; }
 
 INLINE vector to_floats(integers x) { return __builtin_convertvector(x, vector); }
 
+// With few registers, the compiler would load a value again for each use.
+INLINE integers in_register(integers x) {
+#if LANES == 8
+    __asm__("" : "+x"(x));
+#endif
+    return x;
+}
+
 INLINE float widen(bfloat16 x) {
     uint32_t wide = (uint32_t)x << 16;
     float value;

@@ -139,9 +139,9 @@ INLINE int32_t partial_sum(int first_pair, int second_pair) { return first_pair 
 
 INLINE integers multiply_add_bytes(integers codes, integers inputs, integers partial) {
     packed products = INTRINSIC(maddubs_epi16)((packed)codes, (packed)inputs);
-    packed sums = INTRINSIC(add_epi16)((packed)partial, products);
-    __asm__ volatile("" : "+v"(sums));  // Or the compiler reorders the sums and runs out of registers.
-    return (integers)sums;
+    if (__builtin_constant_p(partial[0]) && !partial[0]) return (integers)products;
+    __asm__("vpaddw %1, %0, %0" : "+v"(partial) : "v"(products));  // As with pairs, this keeps the order.
+    return partial;
 }
 
 INLINE integers complete_sums(integers partial) {
