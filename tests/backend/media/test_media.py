@@ -6,6 +6,7 @@ import logging
 import wave
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import av
 import numpy as np
@@ -27,7 +28,13 @@ from raysponse.engine.engine import Engine
 from raysponse.media import decode
 
 OPTIONS = EngineOptions(device="cpu", dtype="float32", threads=1, cache_gib=0.001, step_tokens=23, video_frames=3)
-PLACEHOLDERS = {"idefics3": "<image>", "gemma3": "<start>", "qwen2_audio": "<|AUDIO|>"}
+PLACEHOLDERS = {
+    "idefics3": "<image>",
+    "gemma3": "<start>",
+    "gemma4": "<soft>",
+    "mistral3": "<image>",
+    "qwen2_audio": "<|AUDIO|>",
+}
 PLACEHOLDERS |= dict.fromkeys(["qwen2_vl", "qwen3_vl", "qwen3_5"], "<|image_pad|>")
 LENGTH = 8
 
@@ -124,7 +131,7 @@ def models(tmp_path_factory):
     return cache(lambda model_type: Model(model_type, tmp_path_factory.mktemp(model_type)))
 
 
-@pytest.mark.parametrize("model_type", PLACEHOLDERS)
+@pytest.mark.parametrize("model_type", sorted(PLACEHOLDERS.keys() - {"gemma4", "mistral3"}))
 def test_media_beside_text_get_the_model_s_own_reply(models, model_type):
     model = models(model_type)
     one, other, third = map(sound, range(3)) if model_type == "qwen2_audio" else (image(0), image(1), video(2))
@@ -144,6 +151,7 @@ def test_media_beside_text_get_the_model_s_own_reply(models, model_type):
     assert reply(served[-1])[:2] == (length, tokens[3:])
 
 
+needs_torchvision = pytest.mark.skipif(not find_spec("torchvision"), reason="Its processor needs torchvision.")
 WIDE_HEADS = {"head_dim": 32}
 MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
 
@@ -155,7 +163,10 @@ MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1], 
         ("idefics3", WIDE_HEADS, "fused CPU", True),
         ("idefics3", WIDE_HEADS | {"model_type": "granite", "embedding_multiplier": 3.0}, "fused CPU", True),
         ("idefics3", {}, "paged", True),
+        pytest.param("mistral3", {}, "fused CPU", True, marks=needs_torchvision),
         ("gemma3", WIDE_HEADS, "fused CPU", False),
+        ("gemma4", {"hidden_size_per_layer_input": 32}, "fused CPU", False),
+        ("gemma4", {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}, "fused CPU", False),
         (
             "qwen3_5",
             WIDE_HEADS | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "rope_parameters": MROPE},
@@ -177,6 +188,23 @@ def test_media_beside_the_kernels_get_the_model_s_own_reply(model_type, text, pa
     assert f"runs on the {path} path" in caplog.text and "float32 weights" in caplog.text
     assert [reply(chunks) for chunks in served] == [*expected, expected[0]]
     assert bool(served[-1][-1].cached_tokens) == is_batched
+
+
+@needs_kernels
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl"])
+def test_towers_and_the_cache_round_to_bfloat16_where_the_processor_has_it(model_type, tmp_path, monkeypatch, caplog):
+    model = Model(model_type, tmp_path)
+    model.own.bfloat16().save_pretrained(tmp_path)
+    model.own.float()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    prompt = ["t5", image(0), "t6"]
+    length, tokens, logprobs = model.expected(prompt, tolerance=0.05)
+
+    with caplog.at_level(logging.INFO, "raysponse"):
+        [chunks], _ = model.serve([model.job(prompt)], options=replace(OPTIONS, dtype="auto"))
+
+    assert "the paged path (cpu, linear layers in" in caplog.text
+    assert reply(chunks) == (length, tokens, logprobs)
 
 
 @pytest.mark.parametrize(("model_type", "blocks"), [("idefics3", 9), ("gemma3", 4)])

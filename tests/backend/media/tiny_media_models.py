@@ -7,6 +7,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
 from backend.tiny_models import SHAPE, VOCABULARY
+from raysponse.backend.media.processor import without_video_processor
 
 _SPECIAL = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<|AUDIO|>"]
 _SPECIAL += ["<|image_pad|>", "<|video_pad|>", "<start>", "<end>", "<soft>"]
@@ -48,6 +49,29 @@ def _gemma3(**changes):
     return config, tf.Gemma3Processor(eye, words, image_seq_length=16)
 
 
+def _gemma4(**changes):
+    text = SHAPE | {"head_dim": 32, "global_head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"sliding_window": 24, "vocab_size_per_layer_input": VOCABULARY} | changes
+    vision = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
+    vision |= {"position_embedding_size": 64}
+    tokens = {"boi_token_id": ID["<start>"], "eoi_token_id": ID["<end>"], "image_token_id": ID["<soft>"]}
+    config = tf.Gemma4Config(text_config=text, vision_config=vision, **tokens)
+    sound = dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<|AUDIO|>")
+    words = _wrapped(boi_token="<start>", eoi_token="<end>", image_token="<soft>", **sound)
+    eye = tf.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+    return config, without_video_processor(tf.Gemma4Processor)(tf.Gemma4AudioFeatureExtractor(), eye, words, None)
+
+
+def _mistral3(**changes):
+    text = SHAPE | {"model_type": "mistral", "head_dim": 32} | changes
+    config = tf.Mistral3Config(
+        text_config=text, vision_config=_EYE | {"head_dim": 8, "image_size": 64}, image_token_index=ID["<image>"]
+    )
+    eye = tf.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=4)
+    tokens = {"image_token": "<image>", "image_break_token": "<soft>", "image_end_token": "<end>"}
+    return config, tf.PixtralProcessor(eye, _wrapped(), patch_size=4, spatial_merge_size=2, **tokens)
+
+
 _QWEN_TOKENS = {
     "image_token_id": ID["<|image_pad|>"],
     "video_token_id": ID["<|video_pad|>"],
@@ -63,9 +87,7 @@ def _qwen(config_class, processor_class, text, vision):
     config = config_class(
         text_config=SHAPE | {"rope_parameters": dict(_MROPE)} | text, vision_config=vision, **_QWEN_TOKENS
     )
-    attributes = classmethod(lambda _: ["image_processor", "tokenizer"])  # Its video processor needs torchvision.
-    still = type(processor_class.__name__, (processor_class,), {"get_attributes": attributes})
-    return config, still(tf.Qwen2VLImageProcessorPil(), _wrapped())
+    return config, without_video_processor(processor_class)(tf.Qwen2VLImageProcessorPil(), _wrapped())
 
 
 def _qwen2_vl():
@@ -98,7 +120,10 @@ def _qwen2_audio():
     return config, tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=16, chunk_length=2), _wrapped())
 
 
-_BUILDERS = {build.__name__[1:]: build for build in (_idefics3, _gemma3, _qwen2_vl, _qwen3_vl, _qwen3_5, _qwen2_audio)}
+_BUILDERS = {
+    build.__name__[1:]: build
+    for build in (_idefics3, _gemma3, _gemma4, _mistral3, _qwen2_vl, _qwen3_vl, _qwen3_5, _qwen2_audio)
+}
 
 
 def save_media_model(model_type, folder, text):

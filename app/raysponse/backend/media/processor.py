@@ -113,12 +113,25 @@ def joined(parts: Sequence[tuple[int, Processed]], length: int) -> Inputs:
     return inputs
 
 
+def without_video_processor(own: Any) -> Any:
+    """A subclass of a processor that needs no video processor, since those need torchvision. Videos go in as frames."""
+    kept = [name for name in own.get_attributes() if name != "video_processor"]
+    members = {"get_attributes": classmethod(lambda _: kept), "__module__": own.__module__}
+    return type(own.__name__, (own, _IgnoresVideoProcessor), members)
+
+
+class _IgnoresVideoProcessor(transformers.ProcessorMixin):
+    """Goes between a processor and its base class. Gemma 4's requires a video processor, and hands it on by name."""
+
+    def __init__(self, *arguments: Any, video_processor: object = None, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+
+    @classmethod
+    def from_dict(cls, processor_dict: dict[str, Any], **named: Any) -> Any:
+        return super().from_dict(processor_dict | {"video_processor": None}, **named)
+
+
 def _load(folder: Path, config: transformers.PreTrainedConfig) -> Any:
-    """The model's processor without its video processor, which needs torchvision: videos go in as frames."""
     stated = transformers.ProcessorMixin.get_processor_dict(folder)[0].get("processor_class")
     own: Any = (stated and processor_class_from_name(stated)) or transformers.PROCESSOR_MAPPING[type(config)]
-    kept = [name for name in own.get_attributes() if name != "video_processor"]
-    still: Any = type(
-        own.__name__, (own,), {"get_attributes": classmethod(lambda _: kept), "__module__": own.__module__}
-    )
-    return still.from_pretrained(folder, trust_remote_code=False)
+    return without_video_processor(own).from_pretrained(folder, trust_remote_code=False)
