@@ -36,6 +36,7 @@ DASHBOARD_PORT = 8265
 OBJECT_STORE_BYTES = 256 << 20  # Jobs and chunks travel by gRPC. Ray's default would claim a third of the memory.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SAME_SIGNAL_S = 0.05
+SIGNAL_CHECK_S = 0.2
 LAST_EVENTS_S = 0.3  # For them to pass through the proxy.
 DRAIN_MARGIN_S = 3  # Beyond `drain_s`, a replica that has not answered is given up.
 
@@ -59,7 +60,7 @@ def launch(document: JsonDict, console: Console) -> None:
         console.print(f"API:       http://{url_host}:{port}/v1")
         with suppress(KeyboardInterrupt):
             while True:
-                signal.pause()
+                time.sleep(SIGNAL_CHECK_S)  # Not `pause`, which misses a signal that one of Ray's threads gets.
         console.print("Stopping, once running replies have ended. A second signal stops at once.")
         _drain(apps, console)
     except KeyboardInterrupt:

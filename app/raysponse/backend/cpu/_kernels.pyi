@@ -23,3 +23,6 @@ def run(
 
     `spans` holds the start, end, number of outputs and state of each; `tokens` and `blocks` hold theirs end to end.
     """
+
+def draw(logits: int, count: int, top_k: int, top_p: float, min_p: float, temperature: float, key: int, /) -> int:
+    """A token from the float32 logits at an address."""

@@ -20,17 +20,17 @@ def draw(candidates: Candidates, spans: Sequence[Span]) -> torch.Tensor:
     """
     if candidates.tokens.shape[1] == 1:
         return candidates.tokens[:, 0]
-    keys = beside(candidates.tokens, [_key(span) for span in spans])[:, None]
+    keys = beside(candidates.tokens, [noise_key(span) for span in spans])[:, None]
     waits = _uniform(keys, candidates.tokens).neg_().log1p_().neg_()
     return greedy(Candidates(candidates.logits - waits.log_(), candidates.tokens), spans).tokens[:, 0]
 
 
 def chance(span: Span) -> float:
     """A random number from 0 up to 1, independent of the draw."""
-    return _key(span, b"chance") % 2**53 / 2**53
+    return noise_key(span, b"chance") % 2**53 / 2**53
 
 
-def _key(span: Span, purpose: bytes = b"") -> int:
+def noise_key(span: Span, purpose: bytes = b"") -> int:
     position = span.end - len(span.job.prompt)
     digest = blake2b(b"%x %x" % (span.job.seed, position), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest, signed=True)

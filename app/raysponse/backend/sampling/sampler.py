@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from raysponse.backend.sampling import filters, mirostat
+from raysponse.backend.sampling import filters, mirostat, native
 from raysponse.backend.sampling.candidates import Candidates, Filter, beside, to_host
 from raysponse.backend.sampling.draw import chance, draw
 from raysponse.backend.sampling.logprobs import TokenScores
@@ -86,7 +86,10 @@ def _draw_all(logits: torch.Tensor, spans: Sequence[Span]) -> tuple[torch.Tensor
     tokens = torch.empty(len(spans), dtype=torch.int64, device=logits.device)
     surprises: dict[int, torch.Tensor] = {}
     vocabulary = _vocabulary(logits.shape[1], logits.device)
-    for (steps, _), rows in groups.items():
+    for (steps, top_k), rows in groups.items():
+        if native.can_draw(logits, steps, top_k):
+            tokens.numpy()[rows] = [native.draw(logits, row, steps, spans[row]) for row in rows]
+            continue
         members = [spans[row] for row in rows]
         index = beside(logits, rows)
         own_logits = logits if len(groups) == 1 else logits[index]

@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <string.h>
 
+#include "draw.h"
 #include "model.h"
 
 #define CAPSULE "raysponse.backend.cpu._kernels.model"
@@ -79,10 +80,25 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     return problem ? PyErr_Format(PyExc_ValueError, "%s", problem) : Py_NewRef(Py_None);
 }
 
+static PyObject *draw(PyObject *module, PyObject *arguments) {
+    const float *logits;
+    int count;
+    long long key;
+    struct sampling sampling;
+    if (!PyArg_ParseTuple(arguments, "O&iifffL", to_address, &logits, &count, &sampling.top_k, &sampling.top_p,
+                          &sampling.min_p, &sampling.temperature, &key))
+        return NULL;
+    if (sampling.top_k < 1 || sampling.top_k > MAX_TOP_K)
+        return PyErr_Format(PyExc_ValueError, "top_k is out of range.");
+    sampling.key = key;
+    return PyLong_FromLong(draw_token(logits, count, &sampling));
+}
+
 static PyMethodDef FUNCTIONS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS},
     {"create", create, METH_VARARGS},
     {"run", run, METH_VARARGS},
+    {"draw", draw, METH_VARARGS},
     {NULL},
 };
 
