@@ -4,8 +4,9 @@ import logging
 
 from raysponse.core.logs import logger
 
-# Together these halve what Ray spends on a streamed chunk.
 ENVIRONMENT = {
+    "GOMP_SPINCOUNT": "10000",  # torch's threads would spin for milliseconds, which on busy cores doubles a load's time.
+    # Together these halve what Ray spends on a streamed chunk.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
