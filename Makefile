@@ -8,7 +8,9 @@ KERNELS = $(shell find app -name '*.c' -o -name '*.h')
 serve: install
 	$(BIN)/raysponse serve --config serve_config.yaml
 
+# Where Python writes no bytecode by itself, each of the tests' hundred processes would compile the project again.
 test: install
+	$(BIN)/python -m compileall -q app deployments tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-clients: install .venv-clients/installed examples/node_modules/.installed

@@ -5,7 +5,7 @@ import logging
 from raysponse.core.logs import logger
 
 ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "10000",  # By default torch's threads spin so long that a load on busy cores takes twice the time.
+    "GOMP_SPINCOUNT": "10000",  # torch's threads would spin so long that a load on busy cores takes twice the time.
     # Together these halve what Ray spends on a streamed chunk.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),

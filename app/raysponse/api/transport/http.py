@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -12,8 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from raysponse.core.errors import ApiError
 from raysponse.core.wire import W, read
-from raysponse.service.service import Service
-from raysponse.service.tenant_store import TenantStore
+
+if TYPE_CHECKING:  # Every replica imports this through the config's schema, and only an ingress needs the service.
+    from raysponse.service.service import Service
+    from raysponse.service.tenant_store import TenantStore
 
 MAX_IGNORED_NAMES = 32  # Proxies refuse replies with large headers.
 MAX_NAME_CHARACTERS = 64
@@ -23,7 +26,7 @@ KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 Frames = AsyncGenerator[bytes, None]
 
 
-def service_of(request: HTTPConnection) -> Service:
+def service_of(request: HTTPConnection) -> "Service":
     service: Service = request.app.state.service
     return service
 
@@ -32,7 +35,7 @@ def tenant_of(connection: HTTPConnection) -> str:
     return str(connection.scope.get("tenant", ""))
 
 
-def store_of(request: Request) -> TenantStore:
+def store_of(request: Request) -> "TenantStore":
     return service_of(request).store(tenant_of(request))
 
 
