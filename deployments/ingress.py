@@ -19,11 +19,11 @@ from raysponse.core.wire import JsonDict
 from raysponse.formats.registry import REGISTRY
 from raysponse.media.limits import MediaLimits
 from raysponse.service.service import Service
-from raysponse.service.state.encryption import Cipher, check_keys
 from raysponse.service.state.retention import keep_house
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store import apps
 from raysponse.store.database import App, Database
+from raysponse.store.encryption import Cipher, check_keys
 from raysponse.store.migrate import migrate
 
 from . import remote

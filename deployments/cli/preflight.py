@@ -11,8 +11,8 @@ from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
-from raysponse.service.state.encryption import Cipher, check_keys
 from raysponse.store.database import App, Database
+from raysponse.store.encryption import Cipher, check_keys
 from raysponse.store.migrate import migrate
 
 from ..config.installation import Installation

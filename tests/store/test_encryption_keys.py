@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from raysponse.core.errors import StartupError
-from raysponse.service.state.encryption import Cipher, check_keys
 from raysponse.store import apps, conversations
 from raysponse.store.database import App
+from raysponse.store.encryption import Cipher, check_keys
 from raysponse.store.migrate import migrate
 from store.databases import sql, using
 

@@ -23,12 +23,12 @@ from raysponse.service.reply.monitor import Monitor
 from raysponse.service.reply.reply import Reply, ReplyContext
 from raysponse.service.runs.runs import RunHandle, Runs
 from raysponse.service.state.conversation_lease import ConversationLeases
-from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tenant_store import TenantStore
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store.database import Database
+from raysponse.store.encryption import Cipher
 from raysponse.store.runs import Idempotency
 
 __all__ = ["Idempotency", "Service"]

@@ -1,6 +1,6 @@
 import pytest
 
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 from support.wire import final_of, outline
 
 REPLY, INLINE = "<think>Hm.</think>Yes.", "<think>\nHm.\n</think>\n\nYes."

@@ -27,7 +27,7 @@ from raysponse.service.planning.attachments import digest_of
 from raysponse.service.planning.function_items import as_function_items
 from raysponse.service.planning.size import line_of, size_of, transcript_of
 from raysponse.service.planning.truncation import cuts_of, is_system, is_user
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 
 PURPOSE = "compaction"
 SUMMARY_ID = "summary"

@@ -18,7 +18,7 @@ from raysponse.service.planning.compaction import PendingCompaction, context_of,
 from raysponse.service.planning.pruning import prune
 from raysponse.service.planning.rendering import Rendered, render
 from raysponse.service.planning.summary import Summary
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 
 THREADS = 12
 THREADS_PER_TENANT = 3

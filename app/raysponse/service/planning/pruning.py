@@ -25,7 +25,7 @@ from raysponse.service.planning.compaction import contents_of, context_of
 from raysponse.service.planning.function_items import as_function_items
 from raysponse.service.planning.size import transcript_of
 from raysponse.service.planning.truncation import STRIDES, cuts_of, is_system, is_user
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 
 
 def prune(loaded: LoadedTurn, model: ServedModel, cipher: Cipher) -> LoadedTurn:

@@ -20,7 +20,7 @@ from raysponse.service.planning.compaction import context_of
 from raysponse.service.planning.size import check_size, transcript_of
 from raysponse.service.planning.toolbox import Toolbox
 from raysponse.service.planning.truncation import is_user, truncate
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 
 STAND_IN = Message(role="user", content=[Text(text="?")])  # Some templates refuse a chat without a user.
 

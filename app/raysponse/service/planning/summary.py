@@ -7,7 +7,7 @@ from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.compaction import PendingCompaction
 from raysponse.service.planning.rendering import Rendered, render
 from raysponse.service.planning.size import estimate_tokens
-from raysponse.service.state.encryption import Cipher
+from raysponse.store.encryption import Cipher
 
 INSTRUCTIONS = "You summarize conversations between a user and an assistant. You never take part in them."
 ASK = """<transcript>

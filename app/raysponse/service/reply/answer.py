@@ -23,11 +23,11 @@ from raysponse.service.reply.cancellation import Cancellation
 from raysponse.service.reply.generation import Generation
 from raysponse.service.reply.journaled_planner import JournaledPlanner, replay_model_change
 from raysponse.service.reply.monitor import Monitor, Report
-from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.stored_items import from_stored
 from raysponse.service.tools.runner import ToolRunner
 from raysponse.service.tools.server_tool import ServerTool
+from raysponse.store.encryption import Cipher
 
 EventBatches = AsyncGenerator[list[Event], None]
 

@@ -16,9 +16,9 @@ from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.encoding import as_failed, encode_error
 from raysponse.service.runs.packing import Packer
-from raysponse.service.state.encryption import Cipher
 from raysponse.store import runs
 from raysponse.store.database import Database
+from raysponse.store.encryption import Cipher
 
 WATCH_PERIOD_S = 0.1
 SILENCE_S = 15.0

@@ -15,10 +15,10 @@ from raysponse.service.output.encoding import ResponseEncoder
 from raysponse.service.output.events import Event, Finished, KeepAlive
 from raysponse.service.runs.feed import Feed, seal
 from raysponse.service.runs.packing import Packer
-from raysponse.service.state.encryption import Cipher
 from raysponse.service.state.journal import Journal, Write
 from raysponse.store import runs
 from raysponse.store.database import Database
+from raysponse.store.encryption import Cipher
 from raysponse.store.runs import LoggedEvent, Owner
 
 
