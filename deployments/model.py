@@ -6,8 +6,6 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Protocol
 
-from tokenizers import Tokenizer
-
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
 from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job, ModelInfo, ReplicaMessage
@@ -61,8 +59,7 @@ class ModelReplica:
         self, config: ModelConfig, placement: Placement, source: ModelSource, options: EngineOptions
     ) -> AnyEngine:
         runner = await asyncio.to_thread(self.load, source, options)
-        tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
-        return Engine(runner, tokenizer, options.max_sequences, speculate=options.speculate)
+        return Engine(runner, source.load_tokenizer(), options.max_sequences, speculate=options.speculate)
 
     def load(self, source: ModelSource, options: EngineOptions) -> Runner:
         from raysponse.backend.load import load_runner  # Only this deployment may pay for torch.

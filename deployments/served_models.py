@@ -55,7 +55,7 @@ class FolderWatch:
                 self._checked = stamp
                 return False
             source.load_tokenizer()
-            return bool(source.config and (source.gguf or source.tensors))
+            return bool(source.config and (source.gguf or source.tensor_files))
         except (OSError, StartupError):
             return False
 

@@ -4,8 +4,6 @@ import asyncio
 import os
 from dataclasses import replace
 
-from tokenizers import Tokenizer
-
 from raysponse.backend.vllm.arguments import ENVIRONMENT, engine_arguments
 from raysponse.backend.vllm.engine import VllmEngine
 from raysponse.core.engine_options import EngineOptions
@@ -46,7 +44,7 @@ class VllmReplica(ModelReplica):
         client = await asyncio.to_thread(Client, arguments, folders, options.device)
         await client.load_adapters()
         logger.info("%s runs on vLLM: text only, and without speculation.", config.served_name)
-        self._vllm = VllmEngine(client, Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")))
+        self._vllm = VllmEngine(client, checkpoint.load_tokenizer())
         return self._vllm
 
     def __del__(self) -> None:

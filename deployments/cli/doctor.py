@@ -52,7 +52,7 @@ def _check_files(source: ModelSource) -> None:
     """Opens the tokenizer and the weights' headers, which any engine needs whole."""
     source.load_tokenizer()
     if source.has_weights:
-        _ = source.tensors
+        _ = source.tensor_files
 
 
 def _files(source: ModelSource) -> Findings:

@@ -1,15 +1,26 @@
 """Runners that need no model."""
 
 import time
+from dataclasses import dataclass
 
 from raysponse.core.job import Logprobs
-from raysponse.engine.interface import Capacity, Completed, Sampled
+from raysponse.engine.interface import Capacity, Sampled
 from support.checkpoints import byte_tokenizer
 
 
 def made_up_logprobs(token, count):
     """The token gets -0.5, and its rivals, the ids after it, get less."""
     return Logprobs(-0.5, tuple((token + rank, -0.5 - rank) for rank in range(count)))
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    """The Pending of a runner that does a step's work before `start` returns."""
+
+    sampled: list[Sampled]
+
+    def result(self) -> list[Sampled]:
+        return self.sampled
 
 
 class FakeRunner:

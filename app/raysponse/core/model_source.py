@@ -1,11 +1,11 @@
-"""A model's files, from a folder or the hub: its config, its tokenizer and its tensors. Importing it loads no torch."""
+"""A model's files, from a folder or the hub: its config, its tokenizer and where its weights are. No torch."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
@@ -50,15 +50,6 @@ SINGLE_WEIGHT_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 FINGERPRINT_SAMPLES = 64
 TOWERS: dict[Kind, str] = {"image": "vision_config", "audio": "audio_config", "video": "vision_config"}
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    """What a safetensors header says of one tensor."""
-
-    file: Path
-    dtype: str  # As safetensors names it: BF16, F8_E4M3, I32.
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -173,19 +164,13 @@ class ModelSource:
         return sum(file.stat().st_size for file in self.weight_files if file.exists())
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        """Every tensor in safetensors files by name, from their headers alone."""
-        tensors = {}
+    def tensor_files(self) -> dict[str, Path]:
+        """The safetensors file of each tensor, by the tensor's name. Reading this checks every header."""
+        files: dict[str, Path] = {}
         for file in () if self.gguf else self.weight_files:
-            with _open(file, "numpy") as opened:
-                for name in opened.keys():  # noqa: SIM118 - It is no mapping.
-                    header = opened.get_slice(name)
-                    tensors[name] = StoredTensor(file, header.get_dtype(), tuple(header.get_shape()))
-        return tensors
-
-    def read_tensor(self, name: str) -> Any:
-        """A torch tensor, mapped from its file. The file is opened anew, so its pages go when the tensor is dropped."""
-        return _open(self.tensors[name].file, "pt").get_tensor(name)
+            with _open(file) as opened:
+                files |= dict.fromkeys(opened.keys(), file)
+        return files
 
     @property
     def fingerprint(self) -> str:
@@ -249,11 +234,11 @@ def _check_present(file: Path) -> None:
     refuse_lfs_pointer(file)
 
 
-def _open(file: Path, framework: str) -> safe_open:
+def _open(file: Path) -> safe_open:
     """safetensors checks that the file is as long as its header says."""
     try:
         _check_present(file)
-        return safe_open(file, framework=framework)
+        return safe_open(file, framework="numpy")
     except OSError as error:
         raise StartupError(f"{file} can't be read ({error}).") from None
     except SafetensorError as error:

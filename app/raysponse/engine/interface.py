@@ -108,16 +108,6 @@ class Pending(Protocol):
         """
 
 
-@dataclass(frozen=True, slots=True)
-class Completed:
-    """The Pending of a runner that does a step's work before `start` returns."""
-
-    sampled: list[Sampled]
-
-    def result(self) -> list[Sampled]:
-        return self.sampled
-
-
 class Drafter(Protocol):
     """A cheaper model that guesses what a runner will draw. It draws with the same noise, so they often agree."""
 

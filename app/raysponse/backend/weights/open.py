@@ -37,7 +37,7 @@ def _open_base(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
 def _open_safetensors(source: ModelSource, model: PreTrainedModel) -> Checkpoint:
     if not any((source.folder / name).exists() for name in (SINGLE_WEIGHT_FILE, SHARD_INDEX)):
         raise StartupError(f"{source.folder} has neither {SINGLE_WEIGHT_FILE} nor {SHARD_INDEX}.")
-    tensors = file_tensors(sorted({stored.file for stored in source.tensors.values()}))
+    tensors = file_tensors(sorted(set(source.tensor_files.values())))
     quantized = quantized_format(source)
     decoded = quantized.decode(tensors) if quantized else {}
     for name in sorted(decoded.keys() & tensors.keys()):
