@@ -62,11 +62,11 @@ class EngineMetrics:
         self._cache = _gauge("cache_use", "The share of cache blocks that running sequences hold.")
         self._preemptions = _counter("preemptions", "Sequences that gave up their blocks, to be computed again.")
 
-    def record(self, load: EngineStats) -> None:
-        self._running.set(load.running, self._tags)
-        self._waiting.set(load.waiting, self._tags)
-        self._cache.set(load.cache_use, self._tags)
-        new = load.preemptions - self._counted
+    def record(self, stats: EngineStats) -> None:
+        self._running.set(stats.running, self._tags)
+        self._waiting.set(stats.waiting, self._tags)
+        self._cache.set(stats.cache_use, self._tags)
+        new = stats.preemptions - self._counted
         if new:
             self._preemptions.inc(new, self._tags)
-            self._counted = load.preemptions
+            self._counted = stats.preemptions

@@ -28,7 +28,7 @@ class AnyEngine(Protocol):
     """Our own engine, or vLLM's."""
 
     @property
-    def load(self) -> EngineStats: ...
+    def stats(self) -> EngineStats: ...
 
     @property
     def context_tokens(self) -> int: ...
@@ -91,13 +91,13 @@ class ModelReplica:
 
     async def check_health(self) -> None:
         self._check_engine()
-        self._metrics.record(self._engine.load)
+        self._metrics.record(self._engine.stats)
         if await asyncio.to_thread(self._folder.is_replaced):
             raise ReplicaLost("The model's folder has another config.json or tokenizer than this replica loaded.")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        load = self._engine.load
-        return {"cache_use": load.cache_use, "backlog_steps": load.backlog_steps}
+        stats = self._engine.stats
+        return {"cache_use": stats.cache_use, "backlog_steps": stats.backlog_steps}
 
     def _is_planned_for_us(self, job: Job) -> bool:
         """A job that has output can't be planned again, so it fails here if it isn't."""

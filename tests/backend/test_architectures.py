@@ -187,7 +187,7 @@ def test_more_sequences_than_states_write_the_model_s_own_tokens():
     for job, output in zip(jobs, expected, strict=True):
         while len(output) < job.max_tokens:
             output.append(int(own_logits(model, job.prompt + output).argmax()))
-    assert (written, scheduler.load.preemptions) == (expected, 1)
+    assert (written, scheduler.stats.preemptions) == (expected, 1)
 
 
 @pytest.mark.parametrize("model_type", PAGED)

@@ -125,7 +125,7 @@ def test_others_finish_while_a_mask_is_late_and_its_work_ends_with_its_client(mo
         await asyncio.to_thread(wait_until, lambda: not engine.scheduler.sequences)
         may_go_on.set()
         engine.close()
-        return finishes, engine.load.cache_use
+        return finishes, engine.stats.cache_use
 
     monkeypatch.setattr(Grammar, "consume", stalled)
     assert asyncio.run(scene()) == (["length", "stop"], 0)

@@ -45,4 +45,4 @@ def test_a_late_tenant_goes_before_the_backlog_of_another(max_sequences):
         ended += [key for key, chunk in stepper.step().items() if chunk.finish]
         if not scheduler.sequences:
             break
-    assert (ended[0], len(ended), scheduler.load.cache_use) == (99, 13, 0)
+    assert (ended[0], len(ended), scheduler.stats.cache_use) == (99, 13, 0)

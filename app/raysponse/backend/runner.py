@@ -13,7 +13,7 @@ from raysponse.core.job import Job
 from raysponse.engine.interface import Pending, Sampled, Span
 
 
-class Step:
+class PendingStep:
     """A step's draws and its scores of prompt tokens, which a GPU may still be computing."""
 
     def __init__(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
@@ -57,12 +57,12 @@ class ModelRunner:
         self.drafter = drafter
         self._forward = forward
         self._threads = threads
-        self._last_step: Step | None = None
+        self._last_step: PendingStep | None = None
         self.capacity = forward.capacity
         self.media = forward.media
         self.vocabulary_size = _logits_width(forward)
 
-    def start(self, spans: Sequence[Span], after: Pending | None = None) -> Step:
+    def start(self, spans: Sequence[Span], after: Pending | None = None) -> PendingStep:
         if torch.get_num_threads() != self._threads:  # OpenMP keeps this for each thread, so loading can't set it.
             torch.set_num_threads(self._threads)
         with torch.inference_mode():
@@ -72,7 +72,7 @@ class ModelRunner:
                 carried = (list(range(len(spans))), self._last_step.draws.tokens_of([span.key for span in spans]))
             if self.drafter:
                 self.drafter.follow(spans)
-            self._last_step = Step(self._forward.logits(spans, carried), spans)
+            self._last_step = PendingStep(self._forward.logits(spans, carried), spans)
         return self._last_step
 
     def run(self, spans: Sequence[Span]) -> list[Sampled]:

@@ -1,3 +1,5 @@
+"""Random ids, with a prefix that says what they name."""
+
 import secrets
 
 

@@ -92,8 +92,8 @@ class Engine:
         self._thread.start()
 
     @property
-    def load(self) -> EngineStats:
-        return self.scheduler.load
+    def stats(self) -> EngineStats:
+        return self.scheduler.stats
 
     def is_healthy(self, stuck_after_s: float) -> bool:
         is_stuck = time.monotonic() - self._step_began > stuck_after_s

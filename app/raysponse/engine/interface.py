@@ -1,4 +1,4 @@
-"""What the engine asks of whatever holds the weights."""
+"""The `Runner`, which holds the weights, and the types that pass between it and the engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -59,7 +59,7 @@ class Scheduler:
         self._preemptions = 0
 
     @property
-    def load(self) -> EngineStats:
+    def stats(self) -> EngineStats:
         """Any thread may ask."""
         sequences = list(self.sequences.values())
         running = sum(sequence.status is Status.RUNNING for sequence in sequences)

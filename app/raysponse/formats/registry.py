@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from raysponse.core.errors import StartupError
 from raysponse.formats.detect import detect
-from raysponse.formats.parser.custom import Format
+from raysponse.formats.parser.format import Format
 from raysponse.formats.spelling.builtin_families import FAMILIES
 from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS
 from raysponse.formats.spelling.family import Family

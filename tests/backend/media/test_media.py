@@ -114,7 +114,7 @@ class Model:
                 return [chunk async for chunk in engine.generate(job)]
 
             try:
-                return [one for jobs in rounds for one in await asyncio.gather(*map(chunks, jobs))], engine.load
+                return [one for jobs in rounds for one in await asyncio.gather(*map(chunks, jobs))], engine.stats
             finally:
                 engine.close()
 

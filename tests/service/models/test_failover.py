@@ -136,7 +136,7 @@ def test_a_reply_that_breaks_parsers_fails_alone(fault):
 def test_a_reader_that_stalls_holds_no_place_in_the_batch(server):
     with server.http.stream("POST", "/responses", json={"input": "SAY " + "x" * 1500, "stream": True}):
         assert outline(server.create(input="SAY " + "y" * 1600)) == [("message", "y" * 1600)]
-        assert server.engine.load.cache_use == 0
+        assert server.engine.stats.cache_use == 0
 
 
 def test_a_request_leaves_one_log_line_with_its_id_and_none_of_its_text(server, caplog):

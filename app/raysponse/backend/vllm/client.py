@@ -83,7 +83,7 @@ class Client:
         return self._steps.at
 
     @property
-    def load(self) -> EngineStats:
+    def stats(self) -> EngineStats:
         steps = self._steps
         if not self._llm.get_num_unfinished_requests():  # No step follows the last abort.
             return EngineStats(0, 0, 0.0, 0.0, steps.preemptions)

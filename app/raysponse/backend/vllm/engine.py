@@ -43,8 +43,8 @@ class VllmEngine:
         self.context_tokens = client.context_tokens
 
     @property
-    def load(self) -> EngineStats:
-        return self._client.load
+    def stats(self) -> EngineStats:
+        return self._client.stats
 
     def is_healthy(self, stuck_after_s: float) -> bool:
         silence_s = time.monotonic() - max(self._busy_since, self._client.stepped_at) if self._relays else 0

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 from raysponse.core.deltas import Append, Close, Delta, Open
 from raysponse.core.job import Finish, Piece
-from raysponse.formats.parser.custom import State
+from raysponse.formats.parser.format import State
 
 PLAIN_TEXT = "\uf8ff"  # A character for private use, which continues no marker.
 

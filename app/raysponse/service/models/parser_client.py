@@ -13,7 +13,7 @@ from raysponse.core.errors import ApiError, ReplicaLost, server_error, unavailab
 from raysponse.core.job import Finish, Piece
 from raysponse.core.logs import log_failure
 from raysponse.core.tasks import detach
-from raysponse.formats.parser.custom import State
+from raysponse.formats.parser.format import State
 
 Work = tuple[State, list[Piece], Finish | None]
 Parsed = tuple[State, list[Delta]]

@@ -9,7 +9,7 @@ from functools import partial
 from raysponse.core.job import Job, ReplicaMessage
 from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
-from raysponse.formats.parser.custom import Format
+from raysponse.formats.parser.format import Format
 from raysponse.formats.registry import REGISTRY
 from raysponse.media.limits import MediaLimits
 from raysponse.prompt.grammars.compiler import Grammars

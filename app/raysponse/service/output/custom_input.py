@@ -39,7 +39,10 @@ class CustomInput:
         text = self._held
         parts = []
         at = 0
-        while special := SPECIAL.search(text, at):
+        while True:
+            special = SPECIAL.search(text, at)
+            if not special:
+                break
             parts.append(text[at : special.start()])
             at = special.start()
             escape = ESCAPE.match(text, at)

@@ -8,7 +8,7 @@ from raysponse.core.job import CallMarkup, ConstraintSpec, Job
 from raysponse.core.request.turn import LoadedTurn
 from raysponse.core.tasks import FairPool
 from raysponse.core.wire import unsupported
-from raysponse.formats.parser.custom import State
+from raysponse.formats.parser.format import State
 from raysponse.formats.parser.raw import RawState
 from raysponse.prompt.grammars.compiler import Compiled
 from raysponse.service.defaults.resolve import Resolved

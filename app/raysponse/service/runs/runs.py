@@ -24,6 +24,7 @@ from raysponse.service.runs.feed import PURPOSE, Feeds, failure_events, unseal
 from raysponse.service.runs.run import RunLog
 from raysponse.service.runs.stored_request import dump_request, is_history_held, load_request
 from raysponse.service.runs.writer import ALIVE_S, LogWriter, OwnedRun
+from raysponse.service.tools.server_tool import CALL_ITEM_TYPES
 from raysponse.store import responses, runs
 from raysponse.store.runs import FIRST_EPOCH, Idempotency, Owner, StoredRequest, TakenRun
 
@@ -290,6 +291,5 @@ class Runs:
 
 
 def _has_called_tools(events: list[JsonDict]) -> bool:
-    return any(
-        event["type"] == "response.output_item.added" and event["item"]["type"] == "mcp_call" for event in events
-    )
+    added = (event["item"] for event in events if event["type"] == "response.output_item.added")
+    return any(item["type"] in CALL_ITEM_TYPES for item in added)

@@ -7,6 +7,8 @@ from raysponse.core.request.tools import Namespace
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import ServerItem
 
+CALL_ITEM_TYPES = {"mcp_call"}  # A run that fails after it has logged one of these tells its client not to retry.
+
 
 @dataclass
 class ToolCall:

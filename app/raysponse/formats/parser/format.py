@@ -1,4 +1,4 @@
-"""Parsers written as classes, for formats that no family value can spell."""
+"""The way into the parser: a model's `Format` starts each reply's `State`, from its family or a plugin's class."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
