@@ -12,7 +12,7 @@ from backend.gpu_stand_ins import STAND_INS
 from backend.tiny_models import VOCABULARY, drive, own_logits, tiny_model
 from raysponse.backend.load import load_forward
 from raysponse.backend.model.forward import Unsupported
-from raysponse.backend.model.trial import Trial
+from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.backend.paged.forward import TORCH_KERNELS, PagedForward, paged_forward
 from raysponse.backend.paged.probe import probe
 from raysponse.backend.runner import ModelRunner
@@ -118,7 +118,7 @@ def test_long_chunks_keep_the_logits(model_type):
 @pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "granitemoehybrid"])
 def test_bfloat16_passes_the_trial(model_type):
     model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type]).bfloat16()
-    assert Trial(model).disagreement(paged_forward(model, OPTIONS), model.dtype) is None
+    assert Trial(model).disagreement(paged_forward(model, OPTIONS), TOLERANCE[model.dtype]) is None
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_text", "lfm2"])

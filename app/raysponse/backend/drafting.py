@@ -104,7 +104,7 @@ def load_drafter(
         return None
     if options.draft not in ("auto", "self"):
         return _load_draft_model(target, source, options)
-    packer = Packer(target.packer.instruction_set, replace(options, quantize="int4"), head_bits=4)
+    packer = Packer(target.packer.instruction_set, replace(options, quantize="int4"), original=target.packer)
     needed = packer.estimate_bytes(model, checkpoint)
     if options.draft == "auto" and not (_copy_pays(target) and needed < MOST_MEMORY_SHARE * free_memory(CPU)):
         return None

@@ -4,25 +4,26 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from raysponse.backend.cpu.forward import TRIAL_PRECISIONS, fused_forward
+from raysponse.backend.cpu.forward import FusedForward
 from raysponse.backend.cpu.forward import unsupported_reason as why_not_fused
 from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.processor import best_instruction_set
-from raysponse.backend.cpu.reference import streaming_model
+from raysponse.backend.cpu.reference import streaming_model, trial_tolerance
 from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.drafting import ModelDrafter, check_no_drafter, load_drafter
 from raysponse.backend.model.checks import check_finite, check_fit, check_format
-from raysponse.backend.model.forward import Forward, Unsupported
+from raysponse.backend.model.forward import Forward, Unsupported, free_memory
 from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_model, read_config
+from raysponse.backend.model.progress import log_phase
 from raysponse.backend.model.rope import pin_longrope
-from raysponse.backend.model.trial import Trial
+from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.backend.packed.model import (
-    ACTIVATION_PRECISION,
     compute_towers_in_bfloat16,
     packed_model,
     unpacked_bytes,
@@ -100,13 +101,17 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
         _refuse_quantizing(options, obstacles)
         gc.collect()  # A model's modules refer to each other, and would keep the packed weights alive.
 
-    model = load_model(source, config, device, choose_dtype(config, device, options))
+    dtype = choose_dtype(config, device, options)
+    if device.type == "cpu":
+        check_fit(empty.num_parameters() * dtype.itemsize, device, f" to hold them as floats{obstacles}")
+    log_phase(source, "reading its weights as floats")
+    model = load_model(source, config, device, dtype)
     for name, weight in model.named_parameters():
         check_finite(name, weight.detach())
     setting = f"{device.type}, {str(model.dtype).removeprefix('torch.')}"
-    forward, path = _paged_or_safe(model, options, kernels_for(device), setting, model.dtype)
+    forward, path = _paged_or_safe(model, options, kernels_for(device), setting, TOLERANCE[dtype])
     if is_multimodal(source, config):
-        forward = _with_media(forward, model, source, options, model.dtype)
+        forward = _with_media(forward, model, source, options, TOLERANCE[dtype])
     return Loaded(forward, f"{path}{obstacles}" if device.type == "cpu" else path, threads)
 
 
@@ -167,26 +172,52 @@ class _PackedLoader:
 
         torch is left one thread, since idle OpenMP threads spin on the cores that the kernels' own threads need.
         """
-        check_fit(self._packer.estimate_bytes(self._empty, self._checkpoint) + unpacked_bytes(self._empty), _CPU)
+        self._check_fit()
         if not obstacles.to_fusing:
             try:
-                return self._load_fused()
+                with _as_unsupported():
+                    return self._load_fused()
             except Unsupported as error:
                 obstacles.to_fusing = str(error)
                 check_no_drafter(self._options, obstacles.to_fusing)
         try:
-            forward, path = self._load_paged_or_safe()
+            with _as_unsupported():
+                forward, path = self._load_paged_or_safe()
         except Unsupported as error:
             obstacles.to_packing = str(error)
             return None
         return Loaded(ThreadedForward(forward, self._width, self._threads), f"{path}{obstacles}", torch_threads=1)
 
+    def _check_fit(self) -> None:
+        needed = self._weight_bytes(self._packer)
+        free = free_memory(_CPU)
+        if needed > free:
+            in_int4 = self._weight_bytes(Packer(self._packer.instruction_set, replace(self._options, quantize="int4")))
+            check_fit(needed, _CPU, "; they would fit with --quantize int4" if in_int4 <= free else "")
+
+    def _weight_bytes(self, packer: Packer) -> int:
+        return packer.estimate_bytes(self._empty, self._checkpoint) + unpacked_bytes(self._empty)
+
+    @cached_property
+    def _trial(self) -> Trial:
+        log_phase(self._source, "computing the logits that a trial must match")
+        return Trial(streaming_model(self._empty, self._checkpoint), _CPU)
+
+    def _check(self, trial: Trial, forward: Forward) -> None:
+        reason = trial.disagreement(forward, trial_tolerance(self._empty, self._packer))
+        if reason:
+            raise Unsupported(reason)
+
     def _load_fused(self) -> Loaded:
+        trial = self._trial  # Before the weights, to keep the peak low.
+        log_phase(self._source, "packing its weights for the fused path")
         model = self._model() if self._takes_media else None  # First, since the cache is sized by what is left.
-        fused = fused_forward(self._empty, self._checkpoint, self._packer, self._options)
+        fused = FusedForward(self._empty, self._checkpoint, self._packer, self._options)
+        self._check(trial, fused)
         forward: Forward = fused
         if model:
-            forward = _with_media(fused, model, self._source, self._options, ACTIVATION_PRECISION)
+            tolerance = trial_tolerance(self._empty, self._packer, shares_weights=True)
+            forward = _with_media(fused, model, self._source, self._options, tolerance)
         if forward.media and not forward.media.is_batched:
             forward = ThreadedForward(forward, self._width, self._threads, text_is_fused=True)
         drafter = load_drafter(fused, self._source, self._empty, self._checkpoint, self._options)
@@ -194,22 +225,20 @@ class _PackedLoader:
         return Loaded(forward, f"the fused CPU path ({fused.description}){drafts}", torch_threads=1, drafter=drafter)
 
     def _load_paged_or_safe(self) -> tuple[Forward, str]:
-        with _as_unsupported():
-            trial = Trial(streaming_model(self._empty, self._checkpoint), _CPU)
-            model = self._model()
-            setting = f"cpu, linear layers in {self._packer.instruction_set.name}, {self._packer.description}"
-            kernels = Kernels(cache_dtype=self._torch_dtype)
-            forward, path = _paged_or_safe(model, self._options, kernels, setting, ACTIVATION_PRECISION)
-        reason = trial.disagreement(forward, TRIAL_PRECISIONS[self._options.quantize])
-        if reason:
-            raise Unsupported(reason)
+        trial = self._trial
+        log_phase(self._source, "packing its linear layers")
+        model = self._model()
+        tolerance = trial_tolerance(self._empty, self._packer, shares_weights=True)
+        setting = f"cpu, linear layers in {self._packer.instruction_set.name}, {self._packer.description}"
+        kernels = Kernels(cache_dtype=self._torch_dtype)
+        forward, path = _paged_or_safe(model, self._options, kernels, setting, tolerance)
+        self._check(trial, forward)
         if self._takes_media:
-            forward = _with_media(forward, model, self._source, self._options, ACTIVATION_PRECISION)
+            forward = _with_media(forward, model, self._source, self._options, tolerance)
         return forward, path
 
     def _model(self) -> PreTrainedModel:
-        with _as_unsupported():
-            model = packed_model(self._empty, self._checkpoint, self._packer, self._threads)
+        model = packed_model(self._empty, self._checkpoint, self._packer, self._threads)
         if self._takes_media and self._torch_dtype == torch.bfloat16:
             compute_towers_in_bfloat16(model)
         return model
@@ -232,19 +261,20 @@ def _refuse_quantizing(options: EngineOptions, obstacles: Obstacles) -> None:
 
 
 def _paged_or_safe(
-    model: PreTrainedModel, options: EngineOptions, kernels: Kernels, setting: str, precision: torch.dtype
+    model: PreTrainedModel, options: EngineOptions, kernels: Kernels, setting: str, tolerance: float
 ) -> tuple[Forward, str]:
     try:
-        return paged_forward(model, options, kernels, precision), f"the paged path ({setting})"
+        return paged_forward(model, options, kernels, tolerance), f"the paged path ({setting})"
     except Unsupported as error:
         not_paged = str(error)
-    safe = safe_forward(model, options, precision)  # Outside the handler, whose traceback keeps the paged cache alive.
+    safe = safe_forward(model, options, tolerance)  # Outside the handler, whose traceback keeps the paged cache alive.
     return safe, f"the safe path ({setting}, {safe.description}); not on the paged path: {not_paged}"
 
 
 def _with_media(
-    text: Forward, model: PreTrainedModel, source: ModelSource, options: EngineOptions, precision: torch.dtype
+    text: Forward, model: PreTrainedModel, source: ModelSource, options: EngineOptions, tolerance: float
 ) -> Forward:
     from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
 
-    return with_media(text, model, source.folder, options, precision)
+    log_phase(source, "trying its encoders of media")
+    return with_media(text, model, source.folder, options, tolerance)

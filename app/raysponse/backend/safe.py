@@ -12,7 +12,7 @@ import transformers
 
 from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
-from raysponse.backend.model.trial import Trial
+from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.core.engine_options import EngineOptions
 from raysponse.engine.interface import Capacity, Span
 
@@ -21,18 +21,18 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # It v
 
 @torch.inference_mode()
 def safe_forward(
-    model: transformers.PreTrainedModel, options: EngineOptions, precision: torch.dtype | None = None
+    model: transformers.PreTrainedModel, options: EngineOptions, tolerance: float | None = None
 ) -> SafeForward:
     """A SafeForward that uses the model's cache, unless a trial shows that it must not.
 
-    `precision` is how coarsely the model's layers round, if its dtype doesn't say.
+    `tolerance` is the trial's, for a model that rounds more coarsely than its dtype says.
     """
     trial = Trial(model)
     arguments = inspect.signature(model.forward).parameters
     cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
     forward = SafeForward(model, cache_argument, options)
     # A few models keep state in their layers, where sequences would mix.
-    if trial.disagreement(forward, precision or model.dtype):
+    if trial.disagreement(forward, tolerance or TOLERANCE[model.dtype]):
         return SafeForward(model, None, options)
     return forward
 

@@ -34,6 +34,8 @@ FORMATS = {
     "Q4_0": lambda: quantized(4, 32),
     "AWQ": lambda: quantized(4, 128, has_offsets=True),
     "Q4_K": lambda: quantized(4, 256, has_offsets=True, fine_group=32),
+    "Q4_K with its heads reordered": lambda: quantized(4, 128, has_offsets=True, fine_group=32),
+    "Q6_K with its heads reordered": lambda: quantized(6, 128, fine_group=16),
     "MXFP4": lambda: quantized(4, 32, is_fp4=True),
     "Q5_0": lambda: quantized(5, 32),
     "Q5_K": lambda: quantized(5, 256, has_offsets=True, fine_group=32),

@@ -61,7 +61,7 @@ class Decoder:
         scale = config.embedding_multiplier if self._architecture.has_multipliers else 1
         if self._architecture.scales_embedding:
             scale = config.hidden_size**0.5
-        self._program.embed(self._decoder["embed_tokens"].matrix(is_head=True), self._hidden, scale, takes_media=True)
+        self._program.embed(self._decoder["embed_tokens"].table(), self._hidden, scale, takes_media=True)
         if self._decoder.has("embed_tokens_per_layer"):
             self._layer_inputs = self._embed_for_each_layer()
 
@@ -70,7 +70,7 @@ class Decoder:
         size = self._config.hidden_size_per_layer_input
         _check_multiple("the size of a layer's own input", size)
         embedded = self._program.buffer("layer inputs", size * self._config.num_hidden_layers)
-        self._program.embed(self._decoder["embed_tokens_per_layer"].matrix(is_head=True), embedded, size**0.5)
+        self._program.embed(self._decoder["embed_tokens_per_layer"].table(), embedded, size**0.5)
         projection = self._product(self._decoder["per_layer_model_projection"])
         self._program.linear(self._hidden, [projection], scale=self._config.hidden_size**-0.5)
         norm = self._decoder["per_layer_projection_norm"].norm()

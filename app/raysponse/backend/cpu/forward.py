@@ -15,20 +15,19 @@ from raysponse.backend.cpu.decoder import Decoder
 from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.parts import Weights
 from raysponse.backend.cpu.processor import best_instruction_set
-from raysponse.backend.cpu.reference import streaming_model
 from raysponse.backend.cpu.structs import WEIGHT_BITS, Format
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
-from raysponse.backend.model.trial import TRIAL_STEP_TOKENS, Trial
+from raysponse.backend.model.trial import TRIAL_STEP_TOKENS
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
 from raysponse.engine.interface import Capacity, Span
 
 DEFAULT_STEP_TOKENS = 512
 # About how many tokens a step computes in the time of one, by a weight's bits. Measured with AVX2.
 FREE_ROWS = {4: 2, 5: 2, 6: 2, 8: 4, 16: 7, 32: 7}
 EXPERTS_FREE_ROWS = 2  # Each further token reads further experts.
-TRIAL_PRECISIONS = {None: torch.bfloat16, "int8": torch.int8, "int4": torch.quint4x2}
 
 Embeddings = tuple[Sequence[int], torch.Tensor]
 """Rows of a step, counted across its spans, and the inputs that replace their tokens' embeddings."""
@@ -42,6 +41,10 @@ def unsupported_reason(model: PreTrainedModel, options: EngineOptions) -> str | 
         Decoder(model, Weights(), ProgramBuilder(Arena(), best_instruction_set(), rows=1)).write()
     except Unsupported as error:
         return str(error)
+    except StartupError:
+        raise
+    except Exception as error:  # A variant of an architecture may lack any module or setting.
+        return f"writing its program failed with {error!r}"
     return None
 
 
@@ -138,15 +141,3 @@ class FusedForward:
         if self.capacity.state_count and key not in self._states:
             self._states[key] = self._free_states.pop()
         return self._states.get(key, 0)
-
-
-def fused_forward(
-    model: PreTrainedModel, checkpoint: Checkpoint, packer: Packer, options: EngineOptions
-) -> FusedForward:
-    """A FusedForward that has given transformers' logits in a trial. Otherwise it raises Unsupported."""
-    trial = Trial(streaming_model(model, checkpoint), torch.device("cpu"))  # First, to keep the peak low.
-    forward = FusedForward(model, checkpoint, packer, options)
-    reason = trial.disagreement(forward, TRIAL_PRECISIONS[options.quantize])
-    if reason:
-        raise Unsupported(reason)
-    return forward

@@ -44,14 +44,27 @@ class Panels(NamedTuple):
 class Packer:
     """Chooses each matrix's format, and owns the memory. Whoever packs the same matrix again shares the first copy."""
 
-    def __init__(self, instruction_set: InstructionSet, options: EngineOptions, head_bits: int = HEAD_BITS) -> None:
+    def __init__(
+        self, instruction_set: InstructionSet, options: EngineOptions, original: "Packer | None" = None
+    ) -> None:
+        """A draft copy names its `original`, and shares that one's tables and exact matrices."""
         self.instruction_set = instruction_set
         self.arena = Arena()
-        self.weight_counts: Counter[Format] = Counter()
+        self.rounded_bits: set[int] = set()  # What `quantize` has really rounded weights to.
+        self._original = original
         self._bits = {None: None, "int8": 8, "int4": 4}[options.quantize]
-        self._head_bits = head_bits
+        self._head_bits = self._bits if original else self._bits and max(self._bits, HEAD_BITS)
         self._wants_bfloat16 = options.dtype == "bfloat16"
         self._packed: dict[StoredMatrix, Matrix] = {}
+        self._multiplied: set[StoredMatrix] = set()
+
+    @property
+    def weight_counts(self) -> Counter[Format]:
+        """Of the matrices that are multiplied. A table may be larger than all of those, and is hardly read."""
+        counts: Counter[Format] = Counter()
+        for stored in self._multiplied:
+            counts[Format(self._packed[stored].format)] += stored.outputs * stored.inputs
+        return counts
 
     @property
     def commonest_format(self) -> Format:
@@ -63,26 +76,42 @@ class Packer:
         return f"{FORMAT_NAMES.get(self.commonest_format, self.commonest_format.name.lower())} weights"
 
     def pack(self, stored: StoredMatrix, bias: torch.Tensor | None = None, *, is_head: bool = False) -> Matrix:
-        """`is_head` is for the embedding too."""
-        bits = self._bits and max(self._bits, self._head_bits if is_head else 0)
-        return self._pack_once(stored, bias, lambda rows: self._panels(rows, bits))
+        bits = self._head_bits if is_head else self._bits
+        matrix = self._pack_once(stored, bias, lambda rows: self._panels(rows, bits))
+        self._multiplied.add(stored)
+        return matrix
+
+    def pack_table(self, stored: StoredMatrix) -> Matrix:
+        """For looking rows up."""
+        if self._original:
+            return self._original.pack_table(stored)
+        return self._pack_once(stored, None, lambda rows: self._panels(rows, self._head_bits))
 
     def pack_exactly(self, stored: StoredMatrix, bias: torch.Tensor | None = None) -> Matrix:
         """For a small matrix whose results must not be rounded, such as a router."""
+        if self._original:
+            return self._original.pack_exactly(stored, bias)
         return self._pack_once(stored, bias, lambda rows: self._float_panels(_padded(as_floats(rows))))
 
     def estimate_bytes(self, model: PreTrainedModel, checkpoint: Checkpoint) -> int:
         """About what all of a model's matrices would take, judged from the first outputs of each."""
         counts: dict[StoredMatrix, int] = {}
+        heads = set()
         for name, module in matrix_modules(model).items():
             layout = ExpertLayout.of(module)
             if layout:
                 counts |= {matrix: layout.count for matrix in checkpoint.expert(name, 0) if matrix}
-            else:
-                counts[checkpoint.matrix(f"{name}.weight")] = 1
+                continue
+            stored = checkpoint.matrix(f"{name}.weight")
+            is_table = isinstance(module, torch.nn.Embedding)
+            if is_table or module is model.get_output_embeddings():
+                heads.add(stored)
+            if not (is_table and self._original):
+                counts[stored] = 1
         total = 0
         for stored, count in counts.items():
-            panels = self._panels(stored.read(0, min(BLOCK, stored.outputs)), self._bits)
+            bits = self._head_bits if stored in heads else self._bits
+            panels = self._panels(stored.read(0, min(BLOCK, stored.outputs)), bits)
             scale_bytes = 0 if panels.scales is None else 2 * panels.scales.numel()
             fine_bytes = 0 if panels.fine is None else panels.fine.numel()
             total += (panels.planes.nbytes + scale_bytes + fine_bytes) * count * padded(stored.outputs) // BLOCK
@@ -122,7 +151,6 @@ class Packer:
             matrix.scales = self.arena.keep(self._by_panel(scales.div_(matrix.factor).half()))
         if fine is not None:
             matrix.fine = self.arena.keep(self._by_panel(fine))
-        self.weight_counts[first.format] += stored.outputs * stored.inputs
         return matrix
 
     def _by_panel(self, factors: torch.Tensor) -> torch.Tensor:
@@ -132,6 +160,7 @@ class Packer:
         if isinstance(rows, Quantized) and rows.bits <= (bits or 8) and _has_kernel(rows):
             return self._quantized_panels(_padded_codes(rows))
         if bits:
+            self.rounded_bits.add(bits)
             return self._quantized_panels(round_to(bits, _padded(as_floats(rows))))
         floats = _padded(rows.floats().bfloat16() if isinstance(rows, Quantized) else rows)
         if self._wants_bfloat16:

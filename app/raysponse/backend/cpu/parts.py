@@ -72,6 +72,11 @@ class Part:
     def matrix(self, *, is_head: bool = False) -> Matrix:
         return self._pack(self._stored(), self._bias(), is_head)
 
+    def table(self) -> Matrix:
+        if not self.weights.packer:
+            return self.matrix()
+        return self.weights.packer.pack_table(self._stored())
+
     def exact_matrix(self) -> Matrix:
         if not self.weights.packer:
             return self.matrix()

@@ -8,12 +8,31 @@ from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.structs import WEIGHT_BITS, Format
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.matrix import StoredMatrix, as_floats
 from raysponse.backend.weights.modules import matrix_modules, tower_modules
 from raysponse.backend.weights.weight import read_into
+
+
+def trial_tolerance(empty: PreTrainedModel, packer: Packer, *, shares_weights: bool = False) -> float:
+    """How far the logits of a model that has been packed may be off. A structural mistake gives 1 or more.
+
+    `shares_weights` is for a reference that has the packed weights too, so that their rounding doesn't show.
+    """
+    formats = set(packer.weight_counts)
+    rounded_bits = set() if shares_weights else packer.rounded_bits
+    has_experts = any(ExpertLayout.of(module) or name.endswith("experts") for name, module in empty.named_modules())
+    # A rounded activation can send a token to another expert, and that compounds with depth.
+    reroutes = has_experts and not formats <= {Format.FLOAT16, Format.FLOAT32}
+    if 4 in rounded_bits:
+        return 0.8 if reroutes else 0.6
+    if reroutes:
+        return 0.6
+    return 0.2 if any(WEIGHT_BITS[each] <= 8 for each in formats) else 0.1
 
 
 def streaming_model(empty: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
@@ -75,7 +94,9 @@ class _StreamedExperts:
 
     def __getitem__(self, index: torch.Tensor) -> torch.Tensor:
         expert = self._checkpoint.expert(self._module, int(index))
-        stack = torch.empty(1, *self._shape[1:])
+        _, height, width = self._shape
+        # Each output's weights are consecutive, as they are read. Strided writes take several times as long.
+        stack = torch.empty(1, width, height).mT if self._layout.is_transposed else torch.empty(1, height, width)
         for role in self._layout.roles_in(self._name):
             read_into(self._layout.view(stack, role, 0), getattr(expert, role))
         return stack[0]

@@ -12,7 +12,6 @@ from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Processed, Processor, joined, on_device
 from raysponse.backend.media.unbatched import UnbatchedMediaForward
 from raysponse.backend.model.forward import Forward
-from raysponse.backend.model.trial import TOLERANCE
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Kind, Medium
 from raysponse.core.logs import logger
@@ -26,12 +25,9 @@ _DECODES = 2
 
 @torch.inference_mode()
 def with_media(
-    text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions, precision: torch.dtype
+    text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions, tolerance: float
 ) -> Forward:
-    """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why.
-
-    `precision` is how coarsely the model's layers round.
-    """
+    """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why."""
     try:
         processor = Processor(folder, model.config, options.video_frames)
     except Exception as error:
@@ -49,7 +45,7 @@ def with_media(
     media.is_batched = all(rows is not None for _, rows in samples.values())
     forward = _media_forward(text, model, media)
     for kind, (part, rows) in samples.items():
-        reason = _disagreement(forward, model, part, rows if media.is_batched else [part], precision)
+        reason = _disagreement(forward, model, part, rows if media.is_batched else [part], tolerance)
         if reason:
             logger.warning(f"This model is refused {kind} input: {reason}.")
         else:
@@ -87,7 +83,7 @@ def _same(one: object, other: object) -> bool:
 
 
 def _disagreement(
-    forward: Forward, model: transformers.PreTrainedModel, part: Processed, encoded: object, precision: torch.dtype
+    forward: Forward, model: transformers.PreTrainedModel, part: Processed, encoded: object, tolerance: float
 ) -> str | None:
     """How a trial differs from the model's own logits, if it does. It writes to the first blocks."""
     vocabulary = range(model.config.get_text_config(decoder=True).vocab_size // 2)  # Placeholders come late.
@@ -112,4 +108,4 @@ def _disagreement(
         return f"a trial failed with {failure!r}"
     finally:
         forward.release(0)
-    return None if error <= TOLERANCE[precision] else f"a trial's logits were {error:.1%} off the model's own"
+    return None if error <= tolerance else f"a trial's logits were {error:.1%} off the model's own"

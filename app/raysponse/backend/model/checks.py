@@ -22,13 +22,13 @@ def check_format(source: ModelSource) -> None:
         )
 
 
-def check_fit(needed: int, device: torch.device) -> None:
+def check_fit(needed: int, device: torch.device, remark: str = "") -> None:
     """Refuses more bytes of weights than fit, since the system would kill the process and explain nothing."""
     free = free_memory(device)
     if needed > free:
         raise StartupError(
             f"The model's weights need {needed / GIB:.1f} GiB of {device.type.upper()} memory, "
-            f"and only {free / GIB:.1f} GiB is free."
+            f"and only {free / GIB:.1f} GiB is free{remark}."
         )
 
 

@@ -12,7 +12,7 @@ from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
 
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1, torch.int8: 0.2, torch.quint4x2: 0.6}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 TRIAL_STEP_TOKENS = 8  # The most that one of its steps holds.
 _LENGTH = 10  # Within one block.
 _PROMPT_LENGTH = 7
@@ -37,13 +37,13 @@ class Trial:
         self._expected = logits[:, _PROMPT_LENGTH - 1 :].float()
 
     @torch.inference_mode()
-    def disagreement(self, forward: Forward, precision: torch.dtype) -> str | None:
+    def disagreement(self, forward: Forward, tolerance: float) -> str | None:
         """How a path fails, if it does. It uses blocks 0 and 1, so call it before the engine hands those out."""
         try:
             error = typical_error(self._run(forward), self._expected)
         except Exception as failure:
             return f"a trial failed with {failure!r}"
-        if error <= TOLERANCE[precision]:
+        if error <= tolerance:
             return None
         return f"a trial's logits were {error:.1%} off the model's own"
 

@@ -22,7 +22,6 @@ from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.modules import matrix_modules, tower_modules
 from raysponse.core.engine_options import EngineOptions
 
-ACTIVATION_PRECISION = torch.bfloat16  # About how coarsely the kernels round a product's inputs.
 _GATE_AND_UP = ("gate_up_proj", "input_linear")  # The fused path packs these as two matrices, which we then share.
 
 
@@ -84,9 +83,9 @@ def _in_bfloat16(forward: Callable[..., Any], *arguments: Any, **named: Any) -> 
 def _pack_weight(module: Any, name: str, is_head: bool, checkpoint: Checkpoint, kernels: SharedKernels) -> None:
     stored = checkpoint.matrix(f"{name}.weight")
     has_halves = name.endswith(_GATE_AND_UP) and stored.outputs % 2 == 0
-    is_table = is_head or isinstance(module, nn.Embedding)
+    is_table = isinstance(module, nn.Embedding)
     del module.weight
-    module.weight = PackedWeight(kernels, stored, is_head=is_table, part_count=2 if has_halves else 1)
+    module.weight = PackedWeight(kernels, stored, is_head=is_head, is_table=is_table, part_count=2 if has_halves else 1)
 
 
 def _pack_experts(module: Any, name: str, layout: ExpertLayout, checkpoint: Checkpoint, kernels: SharedKernels) -> None:

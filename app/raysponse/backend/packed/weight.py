@@ -45,7 +45,13 @@ class PackedWeight:
     device = torch.device("cpu")
 
     def __init__(
-        self, kernels: SharedKernels, stored: StoredMatrix, *, is_head: bool = False, part_count: int = 1
+        self,
+        kernels: SharedKernels,
+        stored: StoredMatrix,
+        *,
+        is_head: bool = False,
+        is_table: bool = False,
+        part_count: int = 1,
     ) -> None:
         """It is packed as `part_count` matrices, each with an equal share of the outputs."""
         self.shape = torch.Size((stored.outputs, stored.inputs))
@@ -54,7 +60,8 @@ class PackedWeight:
         self._part_outputs = stored.outputs // part_count
         starts = range(0, stored.outputs, self._part_outputs)
         parts = [stored.part(start, self._part_outputs) for start in starts] if part_count > 1 else [stored]
-        self._matrices = [kernels.packer.pack(part, is_head=is_head) for part in parts]
+        packer = kernels.packer
+        self._matrices = [packer.pack_table(part) if is_table else packer.pack(part, is_head=is_head) for part in parts]
 
     def linear(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         parts = [self._kernels.linear(matrix, inputs)[..., : self._part_outputs] for matrix in self._matrices]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
-from raysponse.backend.model.trial import Trial
+from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.backend.paged.attention import (
     BLOCK_SIZE,
     Attend,
@@ -57,13 +57,13 @@ def paged_forward(
     model: transformers.PreTrainedModel,
     options: EngineOptions,
     kernels: Kernels = TORCH_KERNELS,
-    precision: torch.dtype | None = None,
+    tolerance: float | None = None,
 ) -> PagedForward:
     """A PagedForward that has given the model's own logits in a trial. Otherwise it raises Unsupported.
 
-    `precision` is how coarsely the model's layers round, if its dtype doesn't say.
+    `tolerance` is the trial's, for a model that rounds more coarsely than its dtype says.
     """
-    precision = precision or model.dtype
+    tolerance = tolerance or TOLERANCE[model.dtype]
     layout = probe(model)
     if any(layer.is_latent for layer in layout.layers):  # A latent is too wide for Triton's tiles.
         kernels = replace(kernels, attention=TorchAttention, graphing=None)
@@ -72,11 +72,11 @@ def paged_forward(
 
     trial = Trial(model)
     forward = PagedForward(model, layout, kernels, options)
-    reason = trial.disagreement(forward, precision)
+    reason = trial.disagreement(forward, tolerance)
     if reason and forward.fused_layers:
         logger.warning(f"This model's layers run unfused: fused, {reason}.")
         forward.unfuse()
-        reason = trial.disagreement(forward, precision)
+        reason = trial.disagreement(forward, tolerance)
     if reason:
         raise Unsupported(reason)
 

@@ -1,5 +1,6 @@
 """A matrix as a checkpoint holds it: floats, or small integers with scales. Every format is read into this."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -36,23 +37,24 @@ class Quantized:
 
     def floats(self) -> torch.Tensor:
         if self.is_fp4:
-            values = torch.tensor(FP4_VALUES)[self.codes.int()]
+            values = torch.tensor(FP4_VALUES).index_select(0, self.codes.flatten().int()).view(self.codes.shape)
         elif self.offsets is None:
             values = self.codes.float().sub_(1 << self.bits - 1)
         else:
             values = self.codes.float()
-        values.mul_(self._for_each_weight(self.scales, self.fine_scales))
+        scales = self._for_each_run(self.scales, self.fine_scales)
+        values.view(*scales.shape[:2], -1).mul_(scales)
         if self.offsets is not None:
-            values.add_(self._for_each_weight(self.offsets, self.fine_offsets))
+            offsets = self._for_each_run(self.offsets, self.fine_offsets)
+            values.view(*offsets.shape[:2], -1).add_(offsets)
         return values
 
-    def _for_each_weight(self, coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
+    def _for_each_run(self, coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
+        """[outputs, runs, 1], for equally long runs of inputs that share a factor."""
         inputs = self.codes.shape[1]
-        if fine is None:
-            return _repeated(coarse, self.group)[:, :inputs]
-        fine_group = inputs // fine.shape[1]
-        factors = _repeated(coarse, self.group // fine_group)[:, : fine.shape[1]] * fine
-        return _repeated(factors, fine_group)
+        run = math.gcd(self.group, inputs) if fine is None else inputs // fine.shape[1]
+        factors = _repeated(coarse, self.group // run)[:, : inputs // run]
+        return (factors if fine is None else factors * fine)[:, :, None]
 
 
 Rows = torch.Tensor | Quantized  # A tensor is [outputs, inputs] in bfloat16, float16 or float32.
