@@ -7,7 +7,8 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 
-from raysponse.backend.forecast import forecast
+from raysponse.backend.forecast import FusedForecast, forecast
+from raysponse.core.errors import StartupError
 from raysponse.core.model_source import ModelSource
 from raysponse.core.request.settings import Settings
 from raysponse.core.source.adapter import ADAPTER_CONFIG
@@ -21,7 +22,7 @@ from raysponse.service.models.served_model import ServedModel
 from ..config.schema import ModelConfig
 from ..config.vllm import check_source
 from ..served_models import served_model
-from .preflight import GIB, RAY_BYTES, REPLICA_BYTES, check_vllm, checked_apps
+from .preflight import GIB, check_vllm, checked_apps, host_bytes
 
 Findings = Iterator[tuple[str, str]]
 
@@ -102,8 +103,22 @@ def _engine(config: ModelConfig, source: ModelSource) -> tuple[list[tuple[str, s
         return [("Engine", "vLLM, which plans its own memory")], True
     found = forecast(source, config.engine_options)
     replicas = max(1, config.warm_replicas)
-    needed = found.weight_bytes if found.is_gpu else RAY_BYTES + replicas * (found.weight_bytes + REPLICA_BYTES)
+    needed = found.weight_bytes if found.is_gpu else host_bytes((replicas, found.weight_bytes))
     fits = needed <= found.free_bytes
     verdict = "fits" if fits else "DOES NOT FIT"
     memory = f"it needs {needed / GIB:.1f} GiB before its cache, and {found.free_bytes / GIB:.1f} GiB is free"
-    return [("Engine", found.path), ("Memory", f"{verdict}: {memory}")], fits
+    if not fits and host_bytes((replicas, found.int4_bytes)) <= found.free_bytes:
+        memory += "; it would fit with --quantize int4"
+    findings = [("Engine", found.path), ("Memory", f"{verdict}: {memory}")]
+    if fits and found.fused:
+        try:
+            findings += _fused(found.fused, (found.free_bytes - needed) // replicas)
+        except StartupError as error:
+            return [*findings, ("Cache", f"DOES NOT FIT: {error}")], False
+    return findings, fits
+
+
+def _fused(fused: FusedForecast, spare_bytes: int) -> Findings:
+    yield "Cache", f"it has room for a context of {fused.capacity(spare_bytes).context_tokens} tokens"
+    copy_bytes = fused.copy_bytes(spare_bytes)
+    yield "Draft copy", f"in 4 bits, which takes {copy_bytes / GIB:.1f} GiB more" if copy_bytes else "none"

@@ -3,11 +3,12 @@
 import asyncio
 import shutil
 import socket
+from dataclasses import replace
 
-import psutil
 from ray.serve.schema import ServeDeploySchema
 
 from raysponse.core.errors import ApiError, StartupError
+from raysponse.core.free_memory import free_host_memory
 from raysponse.core.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
@@ -26,6 +27,7 @@ from .serve_file import IMPORT_PATH, our_applications
 GIB = 1 << 30
 RAY_BYTES = 3 * GIB // 2
 REPLICA_BYTES = GIB // 2
+LEAST_SHARES = {None: 1, "int8": 0.5, "int4": 0.28}  # Of a file of 16 bits, in memory.
 
 
 def checked_apps(document: JsonDict) -> list[AppConfig]:
@@ -81,19 +83,39 @@ def check_vllm(model: ModelConfig) -> None:
         Adapter.fetch(source)
 
 
-def replica_bytes(model: ModelConfig, files: ModelSource) -> int:
-    shrinks = model.quantize and not (files.gguf and files.gguf.is_quantized)
-    return files.weight_bytes // (2 if shrinks else 1) + REPLICA_BYTES
+def host_bytes(*replicas: tuple[int, int]) -> int:
+    """What Ray and some replicas need before their caches, from each model's count and the size of its weights."""
+    return RAY_BYTES + sum(count * (weight_bytes + REPLICA_BYTES) for count, weight_bytes in replicas)
 
 
 def check_memory(models: list[tuple[ModelConfig, ModelSource]]) -> None:
-    """Stop the start if the replicas on the CPU don't fit. One on a GPU checks for itself."""
+    """Stop the start if the replicas on the CPU don't fit. One on a GPU checks for itself.
+
+    The true sizes take seconds to find, so a model whose files look small enough is left to its replica's check.
+    """
     has_gpu = shutil.which("nvidia-smi") is not None
     on_cpu = [(model, files) for model, files in models if model.device == "cpu" or not has_gpu]
-    needed = RAY_BYTES + sum(model.warm_replicas * replica_bytes(model, files) for model, files in on_cpu)
-    free = psutil.virtual_memory().available
-    if on_cpu and needed > free:
+    counts = [model.warm_replicas for model, _ in on_cpu]
+    guesses = [int(files.weight_bytes * LEAST_SHARES[model.quantize]) for model, files in on_cpu]
+    free = free_host_memory()
+    if not on_cpu or host_bytes(*zip(counts, guesses, strict=True)) <= free:
+        return
+    sizes, int4_sizes = zip(*(_weight_bytes(model, files) for model, files in on_cpu), strict=True)
+    needed = host_bytes(*zip(counts, sizes, strict=True))
+    if needed > free:
         names = ", ".join(f"{model.warm_replicas} of {model.served_name}" for model, _ in on_cpu)
+        fits_in_int4 = host_bytes(*zip(counts, int4_sizes, strict=True)) <= free
+        advice = "; they would fit with --quantize int4" if fits_in_int4 else ""
         raise StartupError(
-            f"The replicas ({names}) need {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} is free."
+            f"The replicas ({names}) need {needed / GIB:.1f} GiB of memory, and {free / GIB:.1f} is free{advice}."
         )
+
+
+def _weight_bytes(model: ModelConfig, files: ModelSource) -> tuple[int, int]:
+    """As configured, and with `quantize: int4`."""
+    if model.engine == "vllm":
+        return files.weight_bytes, files.weight_bytes
+    from raysponse.backend.forecast import forecast  # It loads torch.
+
+    found = forecast(files, replace(model.engine_options, device="cpu"))
+    return found.weight_bytes, found.int4_bytes

@@ -71,6 +71,17 @@ def test_by_default_only_a_large_model_of_16_bits_gets_a_copy(folder, monkeypatc
     assert [has_drafter(), has_drafter(quantize="int4"), has_drafter(speculate=False)] == [True, False, False]
 
 
+def test_a_draft_must_fit_beside_a_full_cache(folder, monkeypatch):
+    def drafter(draft, spare_bytes):
+        monkeypatch.setattr(drafting, "free_memory", lambda device: ON_CPU.cache_gib * 2**30 + spare_bytes)
+        return load_runner(ModelSource(folder), replace(ON_CPU, draft=draft)).drafter
+
+    monkeypatch.setattr(drafting, "LEAST_PASS_BYTES", 0)
+    assert drafter("auto", 2**22) and not drafter("auto", 2**18)
+    with pytest.raises(StartupError, match="which with the KV cache needs"):
+        drafter(str(folder), 2**22)
+
+
 def test_a_draft_that_cannot_be_had_stops_the_start(folder, tmp_path):
     def refusal(target, **options):
         with pytest.raises(StartupError) as refused:

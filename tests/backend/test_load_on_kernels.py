@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import GptOssConfig
 
 from backend.cpu.fused_models import configure, random_model
 from backend.tiny_models import needs_kernels
 from raysponse.backend.cpu.forward import FusedForward
 from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.forecast import forecast
 from raysponse.backend.load import load_forward
 from raysponse.backend.packed.weight import PackedWeight
 from raysponse.backend.weights.checkpoint import Expert
@@ -44,8 +46,9 @@ def fail(*arguments):
 
 
 def test_deep_experts_in_four_bits_pass_their_trial(tmp_path, monkeypatch):
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 32, "num_local_experts": 8}
-    random_model(configure("mixtral", **shape)).bfloat16().save_pretrained(tmp_path)
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = configure("mixtral", num_hidden_layers=32, num_local_experts=8, **shape)
+    random_model(config).bfloat16().save_pretrained(tmp_path)
     read = SafetensorsCheckpoint.expert
     monkeypatch.setattr(SafetensorsCheckpoint, "expert", lambda *key: Expert(*map(in_four_bits, read(*key))))
     assert load_forward(ModelSource(tmp_path), OPTIONS).path.startswith("the fused CPU path")
@@ -76,6 +79,12 @@ def test_a_refusal_for_memory_suggests_quantizing_where_that_helps(source, monke
     with pytest.raises(StartupError) as refused:
         load_forward(source, OPTIONS)
     assert str(refused.value).endswith(ending)
+
+
+def test_gpt_oss_is_foreseen_at_the_size_of_its_files(tmp_path):
+    quantized = {"quantization_config": {"quant_method": "mxfp4"}}
+    GptOssConfig(num_hidden_layers=24, num_local_experts=32, **quantized).save_pretrained(tmp_path)
+    assert forecast(ModelSource(tmp_path), OPTIONS).weight_bytes == pytest.approx(13.8e9, rel=0.04)
 
 
 def test_tables_do_not_decide_the_format_and_a_copy_shares_them():

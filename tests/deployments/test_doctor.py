@@ -8,6 +8,7 @@ import safetensors.numpy
 import transformers
 from typer.testing import CliRunner
 
+from backend.tiny_models import needs_kernels
 from raysponse.deployments.cli.main import app
 from support.checkpoints import CAPABLE, STRICT, byte_tokenizer, write_checkpoint
 from support.gguf_files import write_gguf
@@ -54,6 +55,21 @@ def test_it_explains_a_model_that_has_no_weights(tmp_path):
 def test_a_model_that_is_too_large_fails(tmp_path):
     code, report = doctor(model(tmp_path, kind=transformers.GPTNeoXConfig, width=2**18))
     assert (code, "DOES NOT FIT" in report) == (1, True)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("free_gib", "told"),
+    [
+        (20, ["fits:", "a context of 2048 tokens", "Draft copy in 4 bits, which takes 0.2 GiB more"]),
+        (2.85, ["fits:", "Draft copy none"]),
+        (2.5, ["DOES NOT FIT", "it would fit with --quantize int4"]),
+    ],
+)
+def test_it_says_what_the_memory_allows(tmp_path, monkeypatch, free_gib, told):
+    monkeypatch.setattr("raysponse.backend.forecast.free_memory", lambda device: int(free_gib * 2**30))
+    _, report = doctor(model(tmp_path))
+    assert [text for text in told if text not in report] == []
 
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

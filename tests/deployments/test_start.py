@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from backend.cpu.fused_models import configure, random_model
+from backend.tiny_models import needs_kernels
 from raysponse.core.errors import StartupError
+from raysponse.core.model_source import ModelSource
 from raysponse.deployments import graph
+from raysponse.deployments.cli import preflight
 from raysponse.deployments.cli.serve_file import load, our_args
 from raysponse.deployments.config.installation import Installation
-from raysponse.deployments.config.schema import AppConfig
-from support.checkpoints import PLAIN, write_checkpoint
+from raysponse.deployments.config.schema import AppConfig, ModelConfig
 from support.cluster import RAYSPONSE, environment, free_port, write_config
 
 
@@ -34,12 +37,17 @@ def test_a_taken_port(tmp_path):
         assert "already in use" in complaint(tmp_path, "any/model", port=taken.getsockname()[1])
 
 
-def test_too_little_memory(tmp_path):
-    write_checkpoint(tmp_path / "huge", PLAIN)
-    with (tmp_path / "huge/model.safetensors").open("wb") as weights:
-        weights.truncate(1 << 42)
-    model = {"model": "huge", "device": "cpu"}
-    assert "GiB of memory" in complaint(tmp_path, "--config", write_config(tmp_path, models=[model]))
+@needs_kernels
+def test_too_little_memory_is_judged_by_what_the_weights_will_take(tmp_path, monkeypatch):
+    random_model(configure(hidden_size=256, intermediate_size=256, num_attention_heads=8)).save_pretrained(
+        tmp_path
+    )  # In float32.
+    files = ModelSource(tmp_path)
+    free = preflight.host_bytes((1, files.weight_bytes // 5))
+    monkeypatch.setattr(preflight, "free_host_memory", lambda: free)
+    preflight.check_memory([(ModelConfig(model="m", device="cpu", quantize="int4"), files)])
+    with pytest.raises(StartupError, match=r"GiB of memory, and 2\.0 is free; they would fit with --quantize int4\.$"):
+        preflight.check_memory([(ModelConfig(model="m", device="cpu", quantize="int8"), files)])
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.forward import FusedForward, unsupported_reason
+from raysponse.backend.cpu.forward import Costs, FusedForward, foreseen_costs, unsupported_reason
 from raysponse.backend.cpu.packing import Packer
 from raysponse.backend.cpu.structs import WEIGHT_BITS
-from raysponse.backend.model.checks import check_fit
-from raysponse.backend.model.forward import free_memory
+from raysponse.backend.model.forward import GIB, free_memory
 from raysponse.backend.model.hf_model import empty_model, read_config
+from raysponse.backend.model.progress import log_phase
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.sampling.sampler import sample
 from raysponse.backend.weights.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 # A pass is bound by the bytes that it reads, so other work is counted in those too.
 DRAW_BYTES = 20 << 20
 FURTHER_ROW_SHARE = 0.25
-# By default a copy is made only of a model that is this large, and only if it takes this share of the free memory.
+# By default a copy is made only of a model that is this large, and if it takes this share of what the cache leaves.
 LEAST_PASS_BYTES = 200 << 20
 MOST_MEMORY_SHARE = 0.2
 
@@ -42,9 +42,9 @@ class ModelDrafter:
 
     def cost(self, spans: Sequence[Span], count: int) -> float:
         cached = sum(span.end for span in spans)
-        weights = self._draft.pass_bytes * (1 + FURTHER_ROW_SHARE * (len(spans) - 1))
-        own = weights + cached * self._draft.token_bytes + len(spans) * DRAW_BYTES
-        target = self._target.pass_bytes + cached * self._target.token_bytes + DRAW_BYTES
+        weights = self._draft.costs.pass_bytes * (1 + FURTHER_ROW_SHARE * (len(spans) - 1))
+        own = weights + cached * self._draft.costs.token_bytes + len(spans) * DRAW_BYTES
+        target = self._target.costs.pass_bytes + cached * self._target.costs.token_bytes + DRAW_BYTES
         return (count + self._has_own_cache) * own / target
 
     @torch.inference_mode()
@@ -106,16 +106,29 @@ def load_drafter(
         return _load_draft_model(target, source, options)
     packer = Packer(target.packer.instruction_set, replace(options, quantize="int4"), original=target.packer)
     needed = packer.estimate_bytes(model, checkpoint)
-    if options.draft == "auto" and not (_copy_pays(target) and needed < MOST_MEMORY_SHARE * free_memory(CPU)):
+    cache_bytes = target.costs.cache_bytes(target.capacity)
+    is_wide = WEIGHT_BITS[target.packer.commonest_format] >= 16
+    if options.draft == "auto" and not (is_wide and copy_pays(target.costs, needed, free_memory(CPU) - cache_bytes)):
         return None
-    check_fit(needed, CPU)
+    _check_draft_fits(needed + cache_bytes, options)
+    log_phase(source, "making a 4-bit copy to draft with")
     copy = target.with_weights(model, checkpoint, packer)
     return ModelDrafter(target, copy, "a 4-bit copy of itself", has_own_cache=False)
 
 
-def _copy_pays(target: FusedForward) -> bool:
-    is_wide = WEIGHT_BITS[target.packer.commonest_format] >= 16
-    return is_wide and target.pass_bytes >= LEAST_PASS_BYTES and not target.has_experts
+def copy_pays(costs: Costs, copy_bytes: int, spare_bytes: int) -> bool:
+    """Whether a model of 16 bits or more gets a copy by default."""
+    is_large = costs.pass_bytes >= LEAST_PASS_BYTES
+    return is_large and not costs.has_experts and copy_bytes < MOST_MEMORY_SHARE * spare_bytes
+
+
+def _check_draft_fits(needed: int, options: EngineOptions) -> None:
+    free = free_memory(CPU)
+    if needed > free:
+        raise StartupError(
+            f"draft is {options.draft}, which with the KV cache needs {needed / GIB:.1f} GiB of memory, "
+            f"and only {free / GIB:.1f} GiB is free: lower cache_gib, or set draft to none."
+        )
 
 
 def _load_draft_model(target: FusedForward, target_source: ModelSource, options: EngineOptions) -> ModelDrafter:
@@ -131,7 +144,8 @@ def _load_draft_model(target: FusedForward, target_source: ModelSource, options:
         raise StartupError(f"The draft model {options.draft} needs the fused CPU path, but {reason}.")
     checkpoint = open_checkpoint(source, model)
     packer = Packer(target.packer.instruction_set, replace(options, quantize=options.quantize or "int8"))
-    check_fit(packer.estimate_bytes(model, checkpoint), CPU)
+    cache_bytes = sum(costs.cache_bytes(target.capacity) for costs in (target.costs, foreseen_costs(model)))
+    _check_draft_fits(packer.estimate_bytes(model, checkpoint) + cache_bytes, options)
     draft = FusedForward(model, checkpoint, packer, options, target.capacity)
     if draft.is_recurrent:
         raise StartupError(f"The draft model {options.draft} has recurrent layers, which can't take a draft back.")

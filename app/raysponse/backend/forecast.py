@@ -1,34 +1,62 @@
 """What loading a model would lead to, judged from its config and its weights' headers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch._subclasses import FakeTensorMode
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.packing import Packer
+from raysponse.backend.cpu.forward import Costs, foreseen_costs
 from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.drafting import copy_pays
 from raysponse.backend.load import choose_device, choose_dtype, find_obstacles
 from raysponse.backend.model.checks import check_format
-from raysponse.backend.model.forward import Unsupported, free_memory
-from raysponse.backend.model.hf_model import empty_model, read_config
+from raysponse.backend.model.forward import Unsupported, free_memory, plan_capacity
+from raysponse.backend.model.hf_model import context_tokens, empty_model, read_config
 from raysponse.backend.model.rope import pin_longrope
-from raysponse.backend.packed.model import unpacked_bytes
+from raysponse.backend.packed.memory import BITS_WITH_SCALES, weight_bytes
 from raysponse.backend.paged.probe import probe
-from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.model_source import ModelSource
+from raysponse.engine.interface import Capacity
 
-_BYTES_PER_WEIGHT = {None: 2, "int8": 1.07, "int4": 0.6}  # For a model whose weights aren't downloaded yet.
+
+@dataclass(frozen=True)
+class FusedForecast:
+    """What a replica on the fused CPU path does with the memory that its weights leave."""
+
+    costs: Costs
+    model_context: int
+    is_wide: bool  # Whether its weights have 16 bits or more.
+    options: EngineOptions
+
+    def capacity(self, spare_bytes: int) -> Capacity:
+        """Raises the StartupError that loading would, if no cache fits."""
+        side = best_instruction_set().side
+        cpu = torch.device("cpu")
+        costs = self.costs
+        context = self.model_context
+        return plan_capacity(cpu, costs.token_bytes, side, context, self.options, costs.state_bytes, spare_bytes)
+
+    def copy_bytes(self, spare_bytes: int) -> int:
+        """The size of its draft copy, or 0 if it makes none."""
+        if not self.options.speculate or self.costs.state_bytes:
+            return 0
+        size = int(self.costs.pass_bytes * BITS_WITH_SCALES[4] / 16)
+        left_bytes = spare_bytes - self.costs.cache_bytes(self.capacity(spare_bytes))
+        is_default = self.options.draft == "auto" and self.is_wide and copy_pays(self.costs, size, left_bytes)
+        return size if is_default or self.options.draft == "self" else 0
 
 
 @dataclass(frozen=True)
 class Forecast:
     path: str
     weight_bytes: int
+    int4_bytes: int  # With `quantize: int4`. The same, where that can't be used.
     free_bytes: int
     is_gpu: bool
+    fused: FusedForecast | None
 
 
 @torch.inference_mode()
@@ -44,25 +72,23 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
     if obstacles.to_packing:
         dtype = choose_dtype(config, device, options)
         setting = f"{device.type}, {str(dtype).removeprefix('torch.')}"
-        weight_bytes = model.num_parameters() * dtype.itemsize
+        needed = model.num_parameters() * dtype.itemsize
+        int4_bytes = needed
     else:
         setting = f"cpu, linear layers in {best_instruction_set().name}"
-        weight_bytes = _packed_bytes(model, checkpoint, options) + unpacked_bytes(model)
+        needed = weight_bytes(source, model, checkpoint, options)
+        int4_bytes = weight_bytes(source, model, checkpoint, replace(options, quantize="int4"))
 
+    fused = None
     if not obstacles.to_fusing:
         path = f"the fused CPU path ({best_instruction_set().name})"
+        is_wide = needed >= 2 * model.num_parameters()
+        fused = FusedForecast(foreseen_costs(model), context_tokens(config), is_wide, options)
     elif device.type == "cpu":
         path = f"{_paged_or_safe(model, setting)}{obstacles}"
     else:
         path = _paged_or_safe(model, setting)
-    return Forecast(path, weight_bytes, free_memory(device), device.type == "cuda")
-
-
-def _packed_bytes(model: PreTrainedModel, checkpoint: Checkpoint | None, options: EngineOptions) -> int:
-    if checkpoint:
-        return Packer(best_instruction_set(), options).estimate_bytes(model, checkpoint)
-    packed_weights = model.num_parameters() - unpacked_bytes(model) // torch.float32.itemsize
-    return int(packed_weights * _BYTES_PER_WEIGHT[options.quantize])
+    return Forecast(path, needed, int4_bytes, free_memory(device), device.type == "cuda", fused)
 
 
 def _paged_or_safe(model: PreTrainedModel, setting: str) -> str:

@@ -23,10 +23,10 @@ from raysponse.backend.model.hf_model import empty_model, is_multimodal, load_mo
 from raysponse.backend.model.progress import log_phase
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.model.trial import TOLERANCE, Trial
+from raysponse.backend.packed.memory import weight_bytes
 from raysponse.backend.packed.model import (
     compute_towers_in_bfloat16,
     packed_model,
-    unpacked_bytes,
     why_not_packed,
 )
 from raysponse.backend.packed.threads import ThreadedForward
@@ -189,14 +189,11 @@ class _PackedLoader:
         return Loaded(ThreadedForward(forward, self._width, self._threads), f"{path}{obstacles}", torch_threads=1)
 
     def _check_fit(self) -> None:
-        needed = self._weight_bytes(self._packer)
+        needed = weight_bytes(self._source, self._empty, self._checkpoint, self._options)
         free = free_memory(_CPU)
         if needed > free:
-            in_int4 = self._weight_bytes(Packer(self._packer.instruction_set, replace(self._options, quantize="int4")))
+            in_int4 = weight_bytes(self._source, self._empty, self._checkpoint, replace(self._options, quantize="int4"))
             check_fit(needed, _CPU, "; they would fit with --quantize int4" if in_int4 <= free else "")
-
-    def _weight_bytes(self, packer: Packer) -> int:
-        return packer.estimate_bytes(self._empty, self._checkpoint) + unpacked_bytes(self._empty)
 
     @cached_property
     def _trial(self) -> Trial:

@@ -14,11 +14,12 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from backend.tiny_models import drive, own_logits, tiny_model
+from backend.tiny_models import drive, needs_kernels, own_logits, tiny_model
 from backend.weights.models import WITH_EXPERTS, assert_holds, edit_weights, opened, tiny_wrapper
 from raysponse.backend.forecast import forecast
 from raysponse.backend.load import load_forward
 from raysponse.backend.model.hf_model import load_model, read_config
+from raysponse.backend.packed.memory import weight_bytes
 from raysponse.backend.weights.matrix import Quantized, as_floats
 from raysponse.backend.weights.weight import read_whole
 from raysponse.core.engine_options import EngineOptions
@@ -301,6 +302,17 @@ def test_any_other_format_is_refused_by_name(tmp_path, settings, cause, advice):
         f"The checkpoint in {tmp_path} is quantized in a way that the native engine can't decode ({cause}): "
         f"serve another copy, {advice}."
     )
+
+
+@needs_kernels
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_memory_is_foreseen_from_the_config_alone(tmp_path, name, quantize):
+    write(tmp_path, FORMATS[name], num_hidden_layers=1)
+    checkpoint, model = opened(tmp_path)
+    options = replace(OPTIONS, dtype="auto", quantize=quantize)
+    foreseen, found = (weight_bytes(ModelSource(tmp_path), model, each, options) for each in (None, checkpoint))
+    assert 0.8 < foreseen / found < 1.05
 
 
 def test_memory_is_checked_for_the_expanded_weights(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import ctypes
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -33,12 +34,40 @@ Embeddings = tuple[Sequence[int], torch.Tensor]
 """Rows of a step, counted across its spans, and the inputs that replace their tokens' embeddings."""
 
 
+class Costs(NamedTuple):
+    """What a model's program reads and keeps."""
+
+    pass_bytes: int  # About how much one token reads of the weights.
+    token_bytes: int  # In the cache.
+    state_bytes: int  # For each sequence, if it has recurrent layers.
+    has_experts: bool
+
+    @classmethod
+    def of(cls, builder: ProgramBuilder, side: int) -> "Costs":
+        sizes = builder.sizes
+        token_bytes = max(1, 2 * sizes.block_stride // side)
+        return cls(builder.pass_bytes, token_bytes, 4 * sizes.state_stride, sizes.slots > sizes.rows)
+
+    def cache_bytes(self, capacity: Capacity) -> int:
+        """Once it is full. Until then, the system counts the rest as free."""
+        return capacity.block_count * capacity.block_size * self.token_bytes + capacity.state_count * self.state_bytes
+
+
+def foreseen_costs(model: PreTrainedModel) -> Costs:
+    """As if its weights had 16 bits. It reads none."""
+    instruction_set = best_instruction_set()
+    builder = ProgramBuilder(Arena(), instruction_set, rows=1)
+    Decoder(model, Weights(), builder).write()
+    builder.finish(has_fixed_cache=True)
+    return Costs.of(builder, instruction_set.side)
+
+
 def unsupported_reason(model: PreTrainedModel, options: EngineOptions) -> str | None:
     """Why the kernels can't run this model here, as a phrase for the log. It reads no weights."""
     if options.dtype not in ("auto", "bfloat16"):
         return f"dtype is {options.dtype}"
     try:
-        Decoder(model, Weights(), ProgramBuilder(Arena(), best_instruction_set(), rows=1)).write()
+        foreseen_costs(model)
     except Unsupported as error:
         return str(error)
     except StartupError:
@@ -73,9 +102,7 @@ class FusedForward:
         self._sizes = builder.sizes
         self.vocabulary_size = model.get_output_embeddings().out_features
         self.description = f"{instruction_set.name}, {packer.description}"
-        self.has_experts = builder.sizes.slots > rows
-        self.pass_bytes = builder.pass_bytes
-        self.token_bytes = max(1, 2 * builder.sizes.block_stride // instruction_set.side)
+        self.costs = Costs.of(builder, instruction_set.side)
 
         self.capacity = capacity or self._plan_capacity(context_tokens(model.config), options)
         self._sizes.block_count = self.capacity.block_count
@@ -96,7 +123,7 @@ class FusedForward:
         twin = copy.copy(self)
         twin.packer = packer
         twin._program = builder.finish(self._sizes.has_fixed_cache)
-        twin.pass_bytes = builder.pass_bytes
+        twin.costs = Costs.of(builder, packer.instruction_set.side)
         return twin
 
     def logits(
@@ -130,12 +157,12 @@ class FusedForward:
 
     def _plan_capacity(self, context: int, options: EngineOptions) -> Capacity:
         side = self.packer.instruction_set.side
-        state_bytes = 4 * self._sizes.state_stride
-        capacity = plan_capacity(torch.device("cpu"), self.token_bytes, side, context, options, state_bytes)
+        costs = self.costs
+        capacity = plan_capacity(torch.device("cpu"), costs.token_bytes, side, context, options, costs.state_bytes)
         if not capacity.free_rows:
             return capacity
         bits = WEIGHT_BITS[self.packer.commonest_format]
-        return replace(capacity, free_rows=EXPERTS_FREE_ROWS if self.has_experts else FREE_ROWS[bits])
+        return replace(capacity, free_rows=EXPERTS_FREE_ROWS if costs.has_experts else FREE_ROWS[bits])
 
     def _state_of(self, key: int) -> int:
         if self.capacity.state_count and key not in self._states:

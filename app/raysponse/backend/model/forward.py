@@ -48,9 +48,9 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # Or what torch holds for reuse would count as taken.
         return torch.cuda.mem_get_info(device)[0]
-    import psutil  # Here, so that the CUDA path runs with torch and transformers alone.
+    from raysponse.core.free_memory import free_host_memory  # Here, since the CUDA path does without psutil.
 
-    return psutil.virtual_memory().available
+    return free_host_memory()
 
 
 def plan_capacity(
@@ -60,14 +60,17 @@ def plan_capacity(
     context_tokens: int,
     options: EngineOptions,
     state_bytes: int = 0,
+    free_bytes: int | None = None,
 ) -> Capacity:
     """Sizes the cache. Call it once the weights are loaded, since it looks at what memory is left.
 
     `state_bytes` is what each sequence keeps outside the blocks. Those states get up to half of the cache.
+    `free_bytes` is for a forecast, which has loaded nothing.
     """
     is_cuda = device.type == "cuda"
     context_tokens = min(context_tokens, options.context_tokens or context_tokens)
-    free_bytes = free_memory(device)
+    if free_bytes is None:
+        free_bytes = free_memory(device)
     max_states = max(2, options.max_sequences)  # The trial at load runs two sequences.
     if options.cache_gib:
         cache_bytes = int(options.cache_gib * GIB)

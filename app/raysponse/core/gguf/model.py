@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+from gguf import GGMLQuantizationType, LlamaFileType
 
 from raysponse.core.errors import StartupError
 from raysponse.core.gguf.architectures import ARCHITECTURES
@@ -46,11 +46,6 @@ class GgufModel:
     file_type: str  # Q4_K_M, BF16.
     block_count: int  # Its layers, and any for multi-token prediction after them.
     tensors: Mapping[str, GgufTensor]  # Without those that went into the config.
-
-    @property
-    def is_quantized(self) -> bool:
-        block_weights, _ = GGML_QUANT_SIZES[_commonest_type(self.tensors)]
-        return block_weights > 1
 
     @property
     def weight_bytes(self) -> int:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from backend.tiny_models import drive, own_logits, tiny_model
+from backend.tiny_models import drive, needs_kernels, own_logits, tiny_model
 from raysponse.backend.load import load_forward
 from raysponse.backend.model.hf_model import empty_model, load_model, read_config
+from raysponse.backend.packed.memory import weight_bytes
 from raysponse.backend.weights.matrix import as_floats
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
@@ -268,6 +269,16 @@ def test_the_engine_computes_a_quantized_file_as_transformers_does_its_values(tm
     forward = load_forward(source, EngineOptions(device="cpu", dtype="float32", threads=1, cache_gib=0.01)).forward
     for tokens, logits in drive(forward, prompt_lengths=(3, 20), steps=3):
         torch.testing.assert_close(logits.float(), own_logits(model, tokens), atol=1e-3, rtol=0)
+
+
+@needs_kernels
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_memory_is_foreseen_from_the_header_alone(tmp_path, quantize):
+    _, source = written(tmp_path, "llama", in_q8_0)
+    model = empty_model(source, read_config(source))
+    options = EngineOptions(quantize=quantize)
+    foreseen = weight_bytes(source, model, None, options)
+    assert 0.7 < foreseen / weight_bytes(source, model, checkpoint(source), options) < 1.05
 
 
 def test_an_expert_is_three_packed_matrices_as_linear_layers_would_hold_them(tmp_path):

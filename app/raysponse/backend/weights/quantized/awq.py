@@ -33,7 +33,7 @@ def awq_format(folder: Path, settings: Config) -> Format:
         if layout != "gemm":
             raise refusal(folder, f"it is AWQ in the {layout} layout", vllm_may_run=False)
     group = int(settings.get("group_size") or settings.get("q_group_size") or 128)
-    return Format("AWQ", partial(_decode, group))
+    return Format("AWQ", partial(_decode, group), held_bits=4)
 
 
 def _decode(group: int, tensors: Tensors) -> dict[str, Weight]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from raysponse.backend.weights.files import FileTensor
+from raysponse.backend.weights.matrix import BLOCK
 from raysponse.backend.weights.quantized.format import (
     Format,
     Tensors,
@@ -50,6 +51,12 @@ class _Scheme(NamedTuple):
     def name(self) -> str:
         return f"{'FP' if self.is_float else 'int'}{self.bits}"
 
+    @property
+    def held_bits(self) -> int:
+        if self.is_float:
+            return 4 if self.bits == 4 and self.block_size == (1, BLOCK) else 16
+        return self.bits if self.bits == 4 or self.is_symmetric else 16
+
 
 def compressed_format(folder: Path, settings: Config) -> Format:
     if (settings.get("transform_config") or {}).get("config_groups"):
@@ -60,7 +67,8 @@ def compressed_format(folder: Path, settings: Config) -> Format:
             raise refusal(folder, f"it is compressed-tensors' {part['format']}")
     schemes = {_scheme(folder, group["weights"]) for group in groups if group.get("weights")}
     names = " and ".join(sorted({scheme.name for scheme in schemes}))
-    return Format(f"compressed-tensors {names}".strip(), partial(_decode, schemes))
+    held_bits = min((scheme.held_bits for scheme in schemes), default=16)
+    return Format(f"compressed-tensors {names}".strip(), partial(_decode, schemes), held_bits)
 
 
 def _scheme(folder: Path, weights: Config) -> _Scheme:

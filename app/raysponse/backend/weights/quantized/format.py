@@ -17,6 +17,9 @@ class Format(NamedTuple):
     name: str
     # Takes out the tensors that it applies, and gives their weights by the names that they would have as floats.
     decode: Callable[[Tensors], dict[str, Weight]]
+    # What the CPU kernels hold, as far as the settings tell. 16 is for a format that is expanded.
+    held_bits: int = 16
+    is_for_experts: bool = False  # Whether all other matrices are floats.
 
 
 def refusal(folder: Path, cause: str, *, vllm_may_run: bool = True) -> StartupError:

@@ -15,7 +15,7 @@ _NVFP4_GROUP = 16
 
 
 def mxfp4_format(folder: Path, settings: Config) -> Format:
-    return Format("MXFP4", _decode_experts)
+    return Format("MXFP4", _decode_experts, held_bits=4, is_for_experts=True)
 
 
 def _decode_experts(tensors: Tensors) -> dict[str, Weight]:

@@ -41,8 +41,11 @@ def gptq_format(folder: Path, settings: Config) -> Format:
         raise refusal(folder, f"it is GPTQ in the {' and '.join(sorted(layouts))} layout")
     overrides = (settings.get("dynamic") or {}).values()
     is_symmetric = bool(settings.get("sym")) and all(override.get("sym", True) for override in overrides)
-    stated = _Settings(int(settings.get("group_size", -1)), "gptq_v2" not in layouts, is_symmetric)
-    return Format("GPTQ", partial(_decode, stated))
+    stated_group = int(settings.get("group_size", -1))
+    stated = _Settings(stated_group, "gptq_v2" not in layouts, is_symmetric)
+    is_scattered = settings.get("desc_act") and not settings.get("static_groups") and stated_group > 0
+    is_expanded = is_scattered or (settings["bits"] == 8 and not is_symmetric)
+    return Format("GPTQ", partial(_decode, stated), held_bits=16 if is_expanded else settings["bits"])
 
 
 def _decode(settings: _Settings, tensors: Tensors) -> dict[str, Weight]:
