@@ -163,7 +163,7 @@ def test_a_hosted_tool_is_refused_unless_another_can_be_called(api, kind):
 
 def test_a_server_within_an_item_is_stored_without_its_secrets(api):
     server = {"type": "mcp", "server_label": "sea", "server_url": "http://127.0.0.1/secret", "authorization": "secret"}
-    response = api.create(input=[{"type": "additional_tools", "tools": [server]}, ASK])
+    response = api.create(input=[{"type": "additional_tools", "tools": [server]}, ASK], tools=[TIDE])
     listed = api.http.get(f"/responses/{response['id']}/input_items", params={"order": "asc"}).json()
     assert listed["data"][0]["tools"] == [{"type": "mcp", "server_label": "sea"}]
 

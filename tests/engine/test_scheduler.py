@@ -28,6 +28,8 @@ def expected(job):
 
 
 class Bench:
+    drafter = None
+
     def __init__(self, block_count=64, step_tokens=16, max_sequences=8):
         self.capacity = Capacity(4, block_count, step_tokens, context_tokens=4 * block_count)
         self.scheduler = Scheduler(self, max_sequences)

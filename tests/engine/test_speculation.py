@@ -10,9 +10,9 @@ import pytest
 from raysponse.core.job import Budget, ConstraintSpec, Job, Logprobs, Sampling
 from raysponse.engine.constraints import ConstraintFactory, GrammarPool
 from raysponse.engine.engine import Stepper
-from raysponse.engine.interface import Capacity, Sampled
+from raysponse.engine.interface import Capacity, ExtendedTokens, Sampled
 from raysponse.engine.scheduler import Scheduler
-from raysponse.engine.sequence import ExtendedTokens, Sequence
+from raysponse.engine.sequence import Sequence
 from support.checkpoints import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect
 
 from raysponse.core.errors import StartupError
-from raysponse.store import apps, runs
+from raysponse.store import runs
 from raysponse.store.database import parse_url
 from raysponse.store.migrate import SCRIPTS, migrate
 from raysponse.store.schema import FORMAT_TABLE, metadata
@@ -68,7 +68,7 @@ def test_format_1_migrates_to_3_and_its_rows_name_no_app(new_store):
     taken = using(url, lambda database: database.write(runs.take_over, "r", 2, 6))
     assert taken == runs.TakenRun(runs.Owner("r", 2), "", None, None, False, [])
     assert sql(url, "SELECT id, app_id FROM responses") == [("r", None)]
-    assert using(url, lambda database: database.read(apps.needed_keys, "any")) == {"bbbbbbbb"}
+    assert sql(url, "SELECT id, app_name FROM encryption_keys") == [("bbbbbbbb", "")]
 
 
 def test_a_newer_format_is_refused_untouched(new_store):

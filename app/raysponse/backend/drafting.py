@@ -19,8 +19,7 @@ from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.model_source import ModelSource
-from raysponse.engine.interface import Span
-from raysponse.engine.sequence import ExtendedTokens
+from raysponse.engine.interface import ExtendedTokens, Span
 
 CPU = torch.device("cpu")
 # A pass is bound by the bytes that it reads, so other work is counted in those too.

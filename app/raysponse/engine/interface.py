@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, overload
 
 from raysponse.core.job import Job, Logprobs, Medium
 
@@ -71,6 +71,33 @@ class Span:
         masks = [self.mask, *(self.draft_masks or [None] * self.guessed)]
         ends = enumerate(masks, self.end - self.guessed)
         return [replace(self, end=end, mask=mask, guessed=0, draft_masks=()) for end, mask in ends]
+
+
+class ExtendedTokens(Sequence[int]):
+    """A view of `known` as it is now, followed by `extra`. Nothing is copied, since `known` may be long."""
+
+    def __init__(self, known: Sequence[int], extra: list[int]) -> None:
+        self._known = known
+        self._known_count = len(known)
+        self._extra = extra
+
+    def __len__(self) -> int:
+        return self._known_count + len(self._extra)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        positions = range(len(self))[index]
+        count = self._known_count
+        if isinstance(positions, int):
+            return self._known[positions] if positions < count else self._extra[positions - count]
+        if positions.step != 1:
+            return [self[position] for position in positions]
+        known = self._known[positions.start : min(positions.stop, count)]
+        extra = self._extra[max(positions.start - count, 0) : max(positions.stop - count, 0)]
+        return [*known, *extra]
 
 
 @dataclass(frozen=True, slots=True)

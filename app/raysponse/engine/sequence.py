@@ -1,17 +1,15 @@
 """A job inside the scheduler: its output, its status, and its place in the cache."""
 
 import os
-from collections import abc
 from dataclasses import replace
 from enum import Enum, auto
-from typing import overload
 
 from tokenizers import Tokenizer
 
 from raysponse.core.job import Chunk, Job
 from raysponse.engine.cache import Placement, tenant_hash
 from raysponse.engine.constraints import Constraint
-from raysponse.engine.interface import Capacity, Placed, Sampled, Span
+from raysponse.engine.interface import Capacity, ExtendedTokens, Placed, Sampled, Span
 from raysponse.engine.output import OutputState
 from raysponse.engine.speculation import NgramProposer
 
@@ -120,30 +118,3 @@ class Sequence:
         if self.proposer:
             self.proposer.advance()
         return chunk
-
-
-class ExtendedTokens(abc.Sequence[int]):
-    """A view of `known` as it is now, followed by `extra`. Nothing is copied, since `known` may be long."""
-
-    def __init__(self, known: abc.Sequence[int], extra: list[int]) -> None:
-        self._known = known
-        self._known_count = len(known)
-        self._extra = extra
-
-    def __len__(self) -> int:
-        return self._known_count + len(self._extra)
-
-    @overload
-    def __getitem__(self, index: int) -> int: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[int]: ...
-    def __getitem__(self, index: int | slice) -> int | list[int]:
-        positions = range(len(self))[index]
-        count = self._known_count
-        if isinstance(positions, int):
-            return self._known[positions] if positions < count else self._extra[positions - count]
-        if positions.step != 1:
-            return [self[position] for position in positions]
-        known = self._known[positions.start : min(positions.stop, count)]
-        extra = self._extra[max(positions.start - count, 0) : max(positions.stop - count, 0)]
-        return [*known, *extra]

@@ -29,7 +29,7 @@ def test_the_sdk_raises_when_a_stream_fails(api):
 @pytest.mark.parametrize("path", ["/responses", "/chat/completions"])
 def test_a_clients_own_failed_grammar_is_its_own_fault(api, monkeypatch, path, headers):
     fail_with(api, monkeypatch, ApiError("It can't be enforced.", code="grammar_failed"))
-    body = {"input": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+    body = {"input" if path == "/responses" else "messages": [{"role": "user", "content": "Hi"}]}
     reply = api.http.post(path, json=body, headers=headers)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "grammar_failed")
 
