@@ -39,9 +39,8 @@ def test_a_taken_port(tmp_path):
 
 @needs_kernels
 def test_too_little_memory_is_judged_by_what_the_weights_will_take(tmp_path, monkeypatch):
-    random_model(configure(hidden_size=256, intermediate_size=256, num_attention_heads=8)).save_pretrained(
-        tmp_path
-    )  # In float32.
+    config = configure(hidden_size=256, intermediate_size=256, num_attention_heads=8)
+    random_model(config).save_pretrained(tmp_path)  # In float32.
     files = ModelSource(tmp_path)
     free = preflight.host_bytes((1, files.weight_bytes // 5))
     monkeypatch.setattr(preflight, "free_host_memory", lambda: free)
