@@ -1,6 +1,7 @@
 """The service: what a protocol's routes can ask for."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -81,10 +82,10 @@ class Service:
     def store(self, tenant: str) -> TenantStore:
         return TenantStore(self.database, self.runs, self.loader.attachments, self.loader.item_store, tenant)
 
-    def open(self, turn: Turn, *, streams: bool = False, history: list[Item] | None = None) -> Reply:
+    def open(self, turn: Turn, start_within_s: float = math.inf, history: list[Item] | None = None) -> Reply:
         """A reply that lives as long as its request. `history` is for a caller that remembers the previous response."""
         self._check_admitting()
-        return Reply(self.replies, turn, self.model(turn.model), starts_early=streams, history=history)
+        return Reply(self.replies, turn, self.model(turn.model), start_within_s=start_within_s, history=history)
 
     async def run(self, turn: Turn, claim: Idempotency | None) -> RunHandle:
         """Starts a reply that outlives its request."""

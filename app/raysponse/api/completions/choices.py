@@ -1,6 +1,7 @@
 """What chat and text completions share: several replies to one request, each encoded as a choice."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from raysponse.core.limits import MAX_CHOICES_BYTES, check_bytes
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import Event, Finished, KeepAlive, Outcome
-from raysponse.service.reply.reply import Reply
+from raysponse.service.reply.reply import STREAM_START_S, Reply
 from raysponse.service.service import Service
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ async def answer(
                 replies = []
                 for turn in turns:
                     for index in range(body.n):
-                        reply = service.open(replace(turn, choice=index), streams=body.stream)
+                        reply = service.open(replace(turn, choice=index), STREAM_START_S if body.stream else math.inf)
                         replies.append(await stack.enter_async_context(reply))
                         _check_expansion(reply, len(turns) * body.n)
                 yield Choices(body, replies, [encoder_for(reply) for reply in replies], names)

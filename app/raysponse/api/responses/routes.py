@@ -28,6 +28,7 @@ from raysponse.core.paging import PageQuery
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, Wire, read
 from raysponse.service.output.encoding import ResponseEncoder, encode_response
+from raysponse.service.reply.reply import STREAM_START_S
 from raysponse.service.service import Idempotency, Service
 from raysponse.service.state.stored_items import to_stored
 
@@ -139,7 +140,7 @@ async def _create_run(service: Service, turn: Turn, claim: Idempotency | None, s
 
 @asynccontextmanager
 async def _stream_reply(service: Service, turn: Turn) -> Stream:
-    async with service.open(turn, streams=True) as reply:
+    async with service.open(turn, STREAM_START_S) as reply:
 
         async def frames() -> Frames:
             encoder = ResponseEncoder()

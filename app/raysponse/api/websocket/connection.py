@@ -13,6 +13,7 @@ from raysponse.core.limits import MAX_OPEN_SOCKET_BYTES, MAX_REMEMBERED_BYTES, M
 from raysponse.core.logs import log_failure
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, read
+from raysponse.service.reply.reply import STREAM_START_S
 from raysponse.service.service import Service
 from raysponse.service.state.persistence import check_history, stored_size
 
@@ -114,7 +115,7 @@ class Connection:
         try:
             if parent and history is not None:
                 check_history(parent.input_size, "previous_response_id")
-            async with self._service.open(turn, streams=True, history=history) as reply:
+            async with self._service.open(turn, STREAM_START_S, history) as reply:
                 input_size = await self._service.off_loop(self._tenant, stored_size, reply.loaded.all_items)
                 exchange = Exchange(reply, request.lane, input_size, request.frame_bytes)
                 async for events in reply:

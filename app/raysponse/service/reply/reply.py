@@ -30,7 +30,7 @@ from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import TurnWriter
 from raysponse.store.database import Database
 
-EARLY_START_S = 2.0
+STREAM_START_S = 2.0  # Clients don't wait long for a stream's headers.
 MANY_ITEMS = 100  # Fewer are not worth a thread.
 
 
@@ -72,17 +72,17 @@ class Reply:
         model: ServedModel,
         *,
         id: str | None = None,
-        starts_early: bool = False,
+        start_within_s: float = math.inf,
         history: list[Item] | None = None,
         journal: Journal | None = None,
         resumed: Resumed | None = None,
     ) -> None:
-        """With `starts_early`, a job that no replica takes soon starts all the same: clients don't wait for headers."""
+        """`start_within_s` after it is planned, the response starts even if no replica has taken its job."""
         self.id = id or new_id("resp")
         self.turn = turn
         self._context = context
         self._model = model
-        self._start_wait_s = EARLY_START_S if starts_early else math.inf
+        self._start_wait_s = start_within_s
         self._history = history
         self._journal = journal or Journal()
         self._resumed = resumed

@@ -19,7 +19,7 @@ from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.output.events import Started
-from raysponse.service.reply.reply import Reply, ReplyContext, Resumed
+from raysponse.service.reply.reply import STREAM_START_S, Reply, ReplyContext, Resumed
 from raysponse.service.runs.feed import PURPOSE, Feeds, failure_events, unseal
 from raysponse.service.runs.run import RunLog
 from raysponse.service.runs.stored_request import dump_request, is_history_held, load_request
@@ -125,7 +125,7 @@ class Runs:
         id = new_id("resp")
         log = self._new_log(turn.tenant, Owner(id, FIRST_EPOCH))
         log.is_private = not turn.store
-        reply = Reply(self._context, turn, model, id=id, starts_early=True, journal=log)
+        reply = Reply(self._context, turn, model, id=id, start_within_s=STREAM_START_S, journal=log)
         begun: asyncio.Future[RunHandle] = asyncio.Future()
 
         async def own() -> None:
