@@ -72,7 +72,7 @@ def test_with_no_replica_a_stream_is_admitted_kept_alive_and_then_fails(server, 
         yield await asyncio.Future()
 
     replace_replicas(nobody)
-    monkeypatch.setattr("raysponse.service.reply.reply.EARLY_START_S", 0.05)
+    monkeypatch.setattr("raysponse.api.responses.routes.STREAM_START_S", 0.05)
     monkeypatch.setattr(server.service.replies, "silence_s", 0.05)
     monkeypatch.setattr(server.service.model("capable"), "replica_wait_s", 0.6)
     kinds = [event["type"] for event in server.stream()]

@@ -14,7 +14,6 @@ import pytest
 from raysponse.core.errors import overloaded, unavailable
 from raysponse.service.models.served_model import ModelChanged
 from raysponse.service.planning import summary
-from raysponse.service.reply import reply as reply_module
 from raysponse.service.runs import feed, runs, writer
 from store.databases import sql
 from support.reciter import LONG, REQUESTS, Reciter, gist
@@ -133,7 +132,7 @@ def test_a_run_that_compacted_for_a_short_context_resumes_where_that_is_not_know
     model = server.service.model("capable")
     monkeypatch.setattr(model, "context_tokens", model.max_context_tokens)
     monkeypatch.setattr(model, "generate", generate)
-    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    monkeypatch.setattr("raysponse.service.runs.runs.STREAM_START_S", 0)
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Calm. " * 250}]
     body = {
         "input": [*history, {"role": "user", "content": f"SAY {LONG}"}],
@@ -159,7 +158,7 @@ def test_a_run_resumes_from_a_history_that_was_deleted_meanwhile(server, monkeyp
     parent = server.create(input="SAY First.")["id"]
     jobs = []
     monkeypatch.setattr(server.service.model("capable"), "generate", once_resumed)
-    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    monkeypatch.setattr("raysponse.service.runs.runs.STREAM_START_S", 0)
     id = server.create(input="SAY Second.", previous_response_id=parent, background=True)["id"]
     server.sdk.responses.delete(parent)
     lose_owner(server)
@@ -215,7 +214,8 @@ def test_slow_planning_gets_no_request_past_a_full_queue(server, monkeypatch):
     compile = model.grammars.compile
     monkeypatch.setattr(model.grammars, "compile", compile_slowly)
     monkeypatch.setattr(model, "generate", full)
-    monkeypatch.setattr(reply_module, "EARLY_START_S", 0.25)
+    monkeypatch.setattr("raysponse.service.runs.runs.STREAM_START_S", 0.25)
+    monkeypatch.setattr("raysponse.api.responses.routes.STREAM_START_S", 0.25)
     assert [server.post(**{way: True}).status_code for way in ("background", "stream")] == [429, 429]
 
 
@@ -242,7 +242,7 @@ def test_a_run_that_fails_elsewhere_keeps_its_status(server, monkeypatch):
         yield
 
     monkeypatch.setattr(server.service.model("capable"), "generate", refuse)
-    monkeypatch.setattr(reply_module, "EARLY_START_S", 0)
+    monkeypatch.setattr("raysponse.service.runs.runs.STREAM_START_S", 0)
     for _ in range(2):  # The second reads it from the store.
         reply = server.http.post("/responses", json={"input": "Hi"}, headers={"Idempotency-Key": "failed"})
         assert (reply.status_code, reply.headers["x-should-retry"]) == (503, "false")
