@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 
 import torch
@@ -14,7 +15,7 @@ from raysponse.engine.interface import Span
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 TRIAL_STEP_TOKENS = 8  # The most that one of its steps holds.
-_LENGTH = 10  # Within one block.
+_LENGTH = 10
 _PROMPT_LENGTH = 7
 _STEPS = [(0, 3), (3, 7), (7, 8), (8, 9), (9, 10)]  # A prompt in two chunks, then decodes.
 
@@ -38,7 +39,7 @@ class Trial:
 
     @torch.inference_mode()
     def disagreement(self, forward: Forward, tolerance: float) -> str | None:
-        """How a path fails, if it does. It uses blocks 0 and 1, so call it before the engine hands those out."""
+        """How a path fails, if it does. It uses the first blocks, so call it before the engine hands those out."""
         try:
             error = typical_error(self._run(forward), self._expected)
         except Exception as failure:
@@ -49,12 +50,14 @@ class Trial:
 
     def _run(self, forward: Forward) -> torch.Tensor:
         """Runs the sequences side by side, and returns [sequence, position, token]."""
+        block_count = math.ceil(_LENGTH / forward.capacity.block_size)
         steps = []
         for start, end in _STEPS:
-            spans = [
-                Span(key, Job(tokens[:_PROMPT_LENGTH], _LENGTH), tokens[: max(end, _PROMPT_LENGTH)], start, end, [key])
-                for key, tokens in enumerate(self._sequences)
-            ]
+            spans = []
+            for key, tokens in enumerate(self._sequences):
+                job = Job(tokens[:_PROMPT_LENGTH], _LENGTH)
+                blocks = list(range(key * block_count, (key + 1) * block_count))
+                spans.append(Span(key, job, tokens[: max(end, _PROMPT_LENGTH)], start, end, blocks))
             steps.append(forward.logits(spans))
         for key in range(len(self._sequences)):
             forward.release(key)
