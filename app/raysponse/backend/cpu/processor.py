@@ -7,7 +7,7 @@ from typing import NamedTuple
 from raysponse.backend.model.forward import Unsupported
 from raysponse.core.errors import StartupError
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
+INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon")
 
 
 class InstructionSet(NamedTuple):
@@ -25,9 +25,14 @@ def best_instruction_set() -> InstructionSet:
     try:
         kernels = import_module("raysponse.backend.cpu._kernels")
     except ImportError:
-        raise Unsupported("the kernels are not built (installing them takes x86-64 and a C compiler)") from None
+        raise Unsupported(
+            "the kernels are not built (installing them takes x86-64 or 64-bit Arm, and a C compiler)"
+        ) from None
     allowed = INSTRUCTION_SETS[INSTRUCTION_SETS.index(ceiling) :]
-    for fields in kernels.instruction_sets():
+    usable = kernels.instruction_sets()
+    for fields in usable:
         if fields[0] in allowed:
             return InstructionSet(*fields)
-    raise Unsupported("the processor has no AVX2")
+    if ceiling == "neon" and usable:
+        raise StartupError("RAYSPONSE_CPU_ISA is 'neon', and this is not an Arm processor.")
+    raise Unsupported("the processor has neither AVX2 nor NEON with dot products")

@@ -2,7 +2,6 @@
 // whichever threads turned up, and a thread that waits lets others have its core.
 #include "pool.h"
 
-#include <immintrin.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -11,6 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+#include "core.h"
 
 // Longer than the gap between two steps. A thread that is woken may be put on its waker's core, and stay there.
 #define SPIN_NANOSECONDS 4000000
@@ -45,7 +46,7 @@ static int64_t nanoseconds(void) {
 
 static void await_change(struct pool *pool, atomic_uint *counter, unsigned seen) {
     for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < end; sched_yield()) {
-        for (int64_t yield_at = nanoseconds() + YIELD_NANOSECONDS; nanoseconds() < yield_at; _mm_pause())
+        for (int64_t yield_at = nanoseconds() + YIELD_NANOSECONDS; nanoseconds() < yield_at; relax())
             if (*counter != seen) return;
     }
     pthread_mutex_lock(&pool->mutex);
@@ -77,14 +78,14 @@ static int claim(struct member *member, bool is_owner) {
 // A run can't end while one of its items is claimed, so `work` is read after the claim: a late thread just joins
 // whichever run is open.
 static void take_part(struct pool *pool, int index) {
-    unsigned float_mode = _mm_getcsr();
-    _mm_setcsr(float_mode | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);  // Denormals are slow, and softmax makes many.
+    uint64_t mode = float_mode();
+    set_float_mode(mode | NO_DENORMALS);  // They are slow, and softmax makes many.
     int done = 0;
     for (int offset = 0; offset < pool->size; offset++) {
         struct member *member = &pool->members[(index + offset) % pool->size];
         for (int item; (item = claim(member, offset == 0)) >= 0; done++) pool->work(pool->context, item);
     }
-    _mm_setcsr(float_mode);
+    set_float_mode(mode);
     if (done && atomic_fetch_sub(&pool->unfinished_items, done) == done) advance(pool, &pool->runs_finished);
 }
 

@@ -49,8 +49,17 @@ INLINE int bits_of(enum format format) {
 // The code that stands for 0, in a matrix that has no offsets.
 INLINE int zero_of(enum format format) { return format == FP4 ? 16 : 1 << (bits_of(format) - 1); }
 
+// Where codes are multiplied as signed bytes, those of 8 bits get their top bit flipped, which takes 128 off them.
+#ifdef HAS_SIGNED_CODES
+#define FLIPPED_BIT 0x80
+#else
+#define FLIPPED_BIT 0
+#endif
+
 // What a product takes off each code. Codes of 5 and 6 bits would otherwise overflow a partial sum.
-INLINE int centering_of(enum format format) { return format == CODES4 || format == CODES8 ? 0 : zero_of(format); }
+INLINE int centering_of(enum format format) {
+    return format == CODES4 ? 0 : format == CODES8 ? FLIPPED_BIT : zero_of(format);
+}
 
 // Twice each FP4 value, which is an integer, plus 16.
 static const uint8_t FP4_CODES[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
@@ -77,7 +86,7 @@ INLINE bits shifted_to_bit_4(bits x, int bit) { return bit <= 4 ? x << (4 - bit)
 // `side` is 0 or 1, for the left or the right vector of the panel.
 INLINE integers unpack_quad(enum format format, const struct code_cursor *at, int side, int quad) {
     const char *first = at->codes + side * sizeof(bits);
-    if (format == CODES8) return (integers)load(first + quad * at->plane_bytes);
+    if (format == CODES8) return (integers)((bits)load(first + quad * at->plane_bytes) ^ FLIPPED_BIT * 0x01010101u);
     bits codes = (bits)load(first + quad % 4 * at->plane_bytes) >> quad / 4 * 4 & 0x0f0f0f0f;
     if (format == FP4) return look_up_bytes(FP4_CODES, (integers)codes);
     if (format == CODES5) codes |= shifted_to_bit_4((bits)load(first + 4 * at->plane_bytes), quad) & 0x10101010;
@@ -121,6 +130,7 @@ KERNEL void unpack_coded_output(const struct matrix *matrix, int output, float *
         load_factors(matrix->format, matrix->has_offsets, &at, side, factors);
         for (int input = 0; input < BLOCK; input++) {
             int code = (uint32_t)unpack_quad(matrix->format, &at, side, input / 4)[lane] >> input % 4 * 8 & 0xff;
+            if (matrix->format == CODES8) code ^= FLIPPED_BIT;
             code -= centering_of(matrix->format);
             if (matrix->format == CODES6)
                 weights[first + input] = code * factors[input / (BLOCK / 2)][lane];
@@ -144,7 +154,8 @@ INLINE void add_code_tile(int rows, enum format format, const struct code_cursor
         integers sums[CODE_TILE_ROWS][2];
         UNROLLED for (int row = 0; row < rows; row++) {
             const int32_t *start = format == CODES6 ? &inputs[row].less_32[part] : &inputs[row].less_16;
-            sums[row][0] = sums[row][1] = centering_of(format) ? broadcast_bytes(start) : (integers){0};
+            bool has_start = centering_of(format) && format != CODES8;
+            sums[row][0] = sums[row][1] = has_start ? broadcast_bytes(start) : (integers){0};
         }
         UNROLLED for (int quad = part * QUADS / parts; quad < (part + 1) * QUADS / parts; quad++) {
             integers left = at ? unpack_quad(format, at, 0, quad) : block->codes[quad][0];

@@ -1,4 +1,6 @@
 // The kernels for AVX-512 with the instruction that multiplies and adds pairs of integers.
+#ifdef __x86_64__
+
 #define TARGET "avx512f,avx512bw,avx512vnni,fma,f16c"
 #define LANES 16
 #define TILE_ROWS 12
@@ -10,3 +12,5 @@
 #include "run.h"
 
 const struct instruction_set avx512_vnni = {"avx512_vnni", SIDE, TILE_ROWS, MULTIPLIES_BYTES, run};
+
+#endif
