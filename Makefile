@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 KERNELS = $(shell find app -name '*.c' -o -name '*.h')
 
-.PHONY: serve test test-clients lint bench soak install
+.PHONY: serve test test-arm test-clients lint bench soak install
 
 serve: install
 	$(BIN)/raysponse serve --config serve_config.yaml
@@ -12,6 +12,14 @@ serve: install
 test: install
 	$(BIN)/python -m compileall -q app deployments tests/support
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# Emulation is slow, so this takes a few of the models and precisions. ARM_TESTS=neon takes all.
+ARM_TESTS ?= neon and (test_kernels or guesses or overflow or given_embeddings \
+	or equal_those and (qwen2-window or qwen3.5-moe or gemma4-moe or gpt-oss) \
+	or stay_close and gemma4-small and not default \
+	or not_depend and (int4 and qwen3.5-moe or bfloat16 and gemma4-moe) or trial)
+test-arm: install
+	$(BIN)/pytest -p backend.cpu.arm_emulator tests/backend/cpu -k '$(ARM_TESTS)'
 
 test-clients: install .venv-clients/installed examples/node_modules/.installed
 	$(BIN)/pytest tests/clients $(ARGS)

@@ -134,8 +134,8 @@ def test_guesses_get_the_logits_that_decoding_them_one_by_one_would(saved, instr
     expected = torch.cat([logits_after(forward, tokens, [*range(33, 41)]), forward.logits([span(other)])])
     step = [
         replace(span(tokens), guessed=7),
-        replace(span(tokens, end=20, blocks=[70, 71]), guessed=2),
-        span(other, blocks=[80]),
+        replace(span(tokens, end=20, blocks=[70, 71, 72]), guessed=2),
+        span(other, blocks=[80, 81]),
     ]
     assert torch.equal(forward.logits(step), expected)
 
@@ -145,7 +145,7 @@ def test_sequences_share_the_blocks_of_a_prefix(saved, instruction_set):
     shared = 2 * forward.capacity.block_size
     first, second = (random_tokens(shared) + random_tokens(9, seed) for seed in (1, 2))
     expected = torch.cat([forward.logits([span(tokens)]) for tokens in (first, second)])
-    actual = forward.logits([span(second, shared, blocks=[70, 80, 91]), span(first, blocks=[70, 80, 90])])
+    actual = forward.logits([span(second, shared, blocks=[70, 80, 92, 93]), span(first, blocks=[70, 80, 90, 91])])
     assert torch.equal(actual, expected.flip(0))
 
 
@@ -258,6 +258,13 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
         reason_for(configure())
 
 
+def test_a_ceiling_for_another_kind_of_processor_is_refused(monkeypatch):
+    monkeypatch.setattr(kernels, "instruction_sets", lambda: [("avx2", 16, 6, False)])
+    monkeypatch.setenv("RAYSPONSE_CPU_ISA", "neon")
+    with pytest.raises(StartupError, match="not an Arm processor"):
+        reason_for(configure())
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_checkpoint_is_rounded_only_on_request(saved, dtype, instruction_set):
     folder, _ = saved("llama", dtype)
@@ -280,6 +287,11 @@ def test_int8_stops_the_start_where_the_kernels_do_not_apply(tmp_path):
 def test_a_model_passes_its_trial(saved, name, quantize):
     options = replace(OPTIONS, device="cpu", threads=1, quantize=quantize, step_tokens=2)
     assert load_forward(ModelSource(saved(name)[0]), options).path.startswith("the fused CPU path")
+
+
+def test_the_trial_fits_the_blocks_of_every_instruction_set(saved, instruction_set):
+    options = replace(OPTIONS, device="cpu", threads=1)
+    assert load_forward(ModelSource(saved("llama")[0]), options).path.startswith("the fused CPU path")
 
 
 def test_kernels_that_fail_the_trial_never_serve(saved, monkeypatch):
