@@ -16,7 +16,7 @@ import psutil
 from step import DEFAULT_MODEL
 from transformers import AutoConfig, PreTrainedConfig
 
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 MEMORY_BYTES = 1 << 30
 ROUNDS = 5_000_000

@@ -7,7 +7,7 @@ from ray import serve
 from tokenizers import Tokenizer
 
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.deployments.config.schema import AppConfig
 from raysponse.deployments.graph import assemble
 from raysponse.deployments.model import ModelReplica

@@ -15,7 +15,7 @@ from raysponse.backend.load import load_forward
 from raysponse.backend.model.forward import Forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 PASSAGE_TOKENS = 512

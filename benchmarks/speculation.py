@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from raysponse.backend.load import load_runner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Chunk, Job, Sampling
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import Runner
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
 from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job, ModelInfo, ReplicaMessage
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.tasks import keep_alive
 from raysponse.engine.admission import Admission
 from raysponse.engine.engine import Engine

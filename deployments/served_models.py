@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, ModelInfo, ReplicaMessage
 from raysponse.core.logs import logger
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.source.name import ModelName
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict

@@ -8,7 +8,7 @@ from raysponse.backend.vllm.arguments import ENVIRONMENT, engine_arguments
 from raysponse.backend.vllm.engine import VllmEngine
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.logs import logger
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 from .config.lora import Adapter
 from .config.placement import Placement

@@ -9,10 +9,10 @@ from rich.table import Table
 
 from raysponse.backend.forecast import FusedForecast, forecast
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.settings import Settings
 from raysponse.core.source.adapter import ADAPTER_CONFIG
 from raysponse.core.source.files import read_json
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.formats.detect import evidence
 from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS

@@ -21,7 +21,7 @@ from ray.serve.schema import ServeDeploySchema
 from rich.console import Console
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 from ..config.schema import AppConfig, ModelConfig

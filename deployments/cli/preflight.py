@@ -9,7 +9,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.free_memory import free_host_memory
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
 from raysponse.store.database import App, Database

@@ -7,9 +7,9 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
 from raysponse.core.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from raysponse.core.source.files import refuse_lfs_pointer
+from raysponse.core.source.model_source import ModelSource
 
 FILES = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from raysponse.backend.vllm.arguments import FIXED, OWN_KEYS
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
 

@@ -19,7 +19,7 @@ from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Sampling
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Capacity, Span
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence

@@ -7,7 +7,7 @@ from raysponse.backend import drafting
 from raysponse.backend.load import load_runner
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, Sampling
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.engine import Stepper
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence

@@ -13,7 +13,7 @@ from raysponse.backend.load import load_runner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, Sampling
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 OPTIONS = EngineOptions(device="cpu", threads=1, cache_gib=0.01)

@@ -11,8 +11,8 @@ from transformers import GptOssConfig
 from backend.cpu.fused_models import configure, random_model
 from backend.tiny_models import needs_kernels
 from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.forecast import forecast
 from raysponse.backend.load import load_forward
 from raysponse.backend.packed.weight import PackedWeight
@@ -22,7 +22,7 @@ from raysponse.backend.weights.rounding import round_to
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 pytestmark = needs_kernels
 

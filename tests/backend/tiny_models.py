@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.model.forward import Unsupported
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span

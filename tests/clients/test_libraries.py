@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.load import choose_device
 from raysponse.backend.model.forward import Unsupported
 from raysponse.core.engine_options import EngineOptions

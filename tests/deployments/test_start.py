@@ -10,7 +10,7 @@ import pytest
 from backend.cpu.fused_models import configure, random_model
 from backend.tiny_models import needs_kernels
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.deployments import graph
 from raysponse.deployments.cli import preflight
 from raysponse.deployments.cli.serve_file import load, our_args

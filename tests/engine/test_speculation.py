@@ -70,7 +70,7 @@ class Bench:
     def start(self, spans, after=None):
         assert 0 < sum(span.end - span.start for span in spans) <= self.capacity.step_tokens
         self.steps += 1
-        self.guessed += sum(span.guessed for span in spans)
+        self.guessed += sum(span.draft_count for span in spans)
         self.carried += bool(after)
         for span in spans:
             for p in range(span.start, span.end):

@@ -4,7 +4,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 SPECIAL = ["<|im_start|>", "<|im_end|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

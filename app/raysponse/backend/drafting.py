@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.forward import Costs, FusedForward, foreseen_costs, unsupported_reason
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.structs import WEIGHT_BITS
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.structs import WEIGHT_BITS
 from raysponse.backend.model.forward import GIB, free_memory
 from raysponse.backend.model.hf_model import empty_model, read_config
 from raysponse.backend.model.progress import log_phase
@@ -18,7 +18,7 @@ from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import ExtendedTokens, Span
 
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.forward import Costs, foreseen_costs
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.drafting import copy_pays
 from raysponse.backend.load import choose_device, choose_dtype, find_obstacles
 from raysponse.backend.model.checks import check_format
@@ -18,7 +18,7 @@ from raysponse.backend.packed.memory import BITS_WITH_SCALES, weight_bytes
 from raysponse.backend.paged.probe import probe
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Capacity
 
 

@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from raysponse.backend.cpu.forward import FusedForward
 from raysponse.backend.cpu.forward import unsupported_reason as why_not_fused
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.cpu.reference import streaming_model, trial_tolerance
 from raysponse.backend.cuda.kernels import kernels_for
 from raysponse.backend.drafting import ModelDrafter, check_no_drafter, load_drafter
@@ -38,7 +38,7 @@ from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions, usable_cores
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Runner
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -214,7 +214,7 @@ class _PackedLoader:
         forward: Forward = fused
         if model:
             tolerance = trial_tolerance(self._empty, self._packer, shares_weights=True)
-            forward = _with_media(fused, model, self._source, self._options, tolerance)
+            forward = _with_media(fused, model, self._source, self._options, tolerance, is_fused=True)
         if forward.media and not forward.media.is_batched:
             forward = ThreadedForward(forward, self._width, self._threads, text_is_fused=True)
         drafter = load_drafter(fused, self._source, self._empty, self._checkpoint, self._options)
@@ -269,9 +269,17 @@ def _paged_or_safe(
 
 
 def _with_media(
-    text: Forward, model: PreTrainedModel, source: ModelSource, options: EngineOptions, tolerance: float
+    text: Forward,
+    model: PreTrainedModel,
+    source: ModelSource,
+    options: EngineOptions,
+    tolerance: float,
+    *,
+    is_fused: bool = False,
 ) -> Forward:
-    from raysponse.backend.media.probe import with_media  # Here, so that text needs no imaging library.
+    # Imported here, so that text needs no imaging library.
+    from raysponse.backend.media.batched import BatchedMediaForward, FusedMediaForward
+    from raysponse.backend.media.probe import with_media
 
-    log_phase(source, "trying its encoders of media")
-    return with_media(text, model, source.folder, options, tolerance)
+    batched = FusedMediaForward if is_fused else BatchedMediaForward
+    return with_media(text, model, source.folder, options, tolerance, batched)

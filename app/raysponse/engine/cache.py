@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from raysponse.engine.interface import Capacity, Placed
+from raysponse.engine.interface import Capacity, PlacedMedium
 
 
 def tenant_hash(tenant: str) -> bytes:
@@ -21,7 +21,7 @@ def block_hash(parent: bytes, tokens: Sequence[int], media: bytes) -> bytes:
 class Placement:
     """One sequence's place in the cache. It reads `tokens` as they grow."""
 
-    def __init__(self, tokens: list[int], block_size: int, root_hash: bytes, media: Sequence[Placed]) -> None:
+    def __init__(self, tokens: list[int], block_size: int, root_hash: bytes, media: Sequence[PlacedMedium]) -> None:
         self.block_table: list[int] = []
         self.computed = 0  # The positions whose keys and values are in those blocks.
         self._tokens = tokens

@@ -24,7 +24,7 @@ class Capacity:
 
 
 @dataclass(eq=False, slots=True)
-class Placed:
+class PlacedMedium:
     """A medium, which fills `tokens[start:end]` of its sequence."""
 
     medium: Medium
@@ -49,9 +49,9 @@ class Span:
     blocks: Sequence[int]
     mask: bytes | None = None  # Token t may be drawn if bit t % 8 of byte t // 8 is set. Those past its end may not.
     mu: float | None = None
-    guessed: int = 0  # How many of the last tokens are draft tokens, which this step verifies.
+    draft_count: int = 0  # How many of the last tokens are draft tokens, which this step verifies.
     draft_masks: Sequence[bytes | None] = ()  # The mask that follows each draft token.
-    media: Sequence[Placed] = ()
+    media: Sequence[PlacedMedium] = ()
     scored: int = 0  # How many positions score the prompt token after them. They are the last, but for one that draws.
 
     @property
@@ -62,15 +62,15 @@ class Span:
     @property
     def logit_count(self) -> int:
         """How many of its last positions need logits."""
-        return self.scored + (1 + self.guessed if self.samples else 0)
+        return self.scored + (1 + self.draft_count if self.samples else 0)
 
     def draws(self) -> list["Span"]:
         """For each position that draws a token, the span that would have drawn it without draft tokens."""
-        if not self.guessed:
+        if not self.draft_count:
             return [self] if self.samples else []
-        masks = [self.mask, *(self.draft_masks or [None] * self.guessed)]
-        ends = enumerate(masks, self.end - self.guessed)
-        return [replace(self, end=end, mask=mask, guessed=0, draft_masks=()) for end, mask in ends]
+        masks = [self.mask, *(self.draft_masks or [None] * self.draft_count)]
+        ends = enumerate(masks, self.end - self.draft_count)
+        return [replace(self, end=end, mask=mask, draft_count=0, draft_masks=()) for end, mask in ends]
 
 
 class ExtendedTokens(Sequence[int]):
@@ -121,7 +121,7 @@ class MediaStep(Protocol):
     def expand(self, tenant: str, medium: Medium) -> list[int]:
         """The tokens that replace its placeholder."""
 
-    def encode(self, tenant: str, media: Sequence[Placed]) -> None:
+    def encode(self, tenant: str, media: Sequence[PlacedMedium]) -> None:
         """Fills in `encoded`. Unless it is batched, these are all of one sequence's media."""
 
 

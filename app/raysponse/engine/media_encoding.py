@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raysponse.core.errors import ApiError, context_exceeded
 from raysponse.core.job import Job, Medium
-from raysponse.engine.interface import MediaStep, Placed
+from raysponse.engine.interface import MediaStep, PlacedMedium
 
 
 class MediaEncoder:
@@ -25,7 +25,7 @@ class MediaEncoder:
         self._processor.shutdown(cancel_futures=True)
         self._encoder.shutdown(cancel_futures=True)
 
-    async def expand(self, job: Job) -> tuple[Job, tuple[Placed, ...]]:
+    async def expand(self, job: Job) -> tuple[Job, tuple[PlacedMedium, ...]]:
         """The job with each placeholder replaced by its medium's tokens, and where those lie."""
         if not job.media:
             return job, ()
@@ -38,7 +38,7 @@ class MediaEncoder:
             if tokens is None:
                 tokens = await asyncio.wrap_future(self._processor.submit(step.expand, job.tenant, medium))
             prompt += job.prompt[taken : medium.position]
-            media.append(Placed(medium, len(prompt), len(prompt) + len(tokens), step.is_batched, encoded))
+            media.append(PlacedMedium(medium, len(prompt), len(prompt) + len(tokens), step.is_batched, encoded))
             prompt += tokens
             taken = medium.position + 1
             least_length = len(prompt) + len(job.prompt) - taken
@@ -47,7 +47,7 @@ class MediaEncoder:
                 raise ApiError(error.message, medium.param, error.code)
         return replace(job, prompt=prompt + job.prompt[taken:]), tuple(media)
 
-    async def encode(self, tenant: str, media: tuple[Placed, ...], cached_tokens: int) -> None:
+    async def encode(self, tenant: str, media: tuple[PlacedMedium, ...], cached_tokens: int) -> None:
         """Encodes those past the cached prefix. If that is gone by their turn, the step itself encodes the rest."""
         assert self._step
         needed = [placed for placed in media if placed.encoded is None and placed.end > cached_tokens]

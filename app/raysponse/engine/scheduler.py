@@ -117,7 +117,7 @@ class Scheduler:
 
         So admission, preemption and drafts happen in `plan` alone, while no step runs.
         """
-        drawing = {span.key for span in running if span.samples and not span.guessed}
+        drawing = {span.key for span in running if span.samples and not span.draft_count}
         batch = self._batch()
         if any(sequence.key not in drawing or sequence.needs_last_token for sequence in batch):
             return []
@@ -295,7 +295,7 @@ class Scheduler:
 
     def _record(self, sequence: Sequence, span: Span, rows: list[Sampled]) -> list[Sampled]:
         """Notes what the step computed, and returns its draws."""
-        self.cache.advance(sequence.placement, span.end - span.guessed)
+        self.cache.advance(sequence.placement, span.end - span.draft_count)
         if span.scored:
             sequence.output.add_prompt_logprobs([row.logprobs for row in rows[: span.scored] if row.logprobs])
             rows = rows[span.scored :]

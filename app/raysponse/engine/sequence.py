@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from raysponse.core.job import Chunk, Job
 from raysponse.engine.cache import Placement, tenant_hash
 from raysponse.engine.constraints import Constraint
-from raysponse.engine.interface import Capacity, ExtendedTokens, Placed, Sampled, Span
+from raysponse.engine.interface import Capacity, ExtendedTokens, PlacedMedium, Sampled, Span
 from raysponse.engine.output import OutputState
 from raysponse.engine.speculation import NgramProposer
 
@@ -31,7 +31,7 @@ class Sequence:
         tokenizer: Tokenizer,
         capacity: Capacity,
         constraint: Constraint | None = None,
-        media: tuple[Placed, ...] = (),
+        media: tuple[PlacedMedium, ...] = (),
     ) -> None:
         self.key = key
         self.status = Status.WAITING
@@ -93,7 +93,7 @@ class Sequence:
     def draft_span(self, draft: list[int], masks: list[bytes | None]) -> Span:
         """Its last token, and those draft tokens that have a mask."""
         tokens = ExtendedTokens(self.tokens, draft[: len(masks)])
-        return replace(self.span(len(tokens)), tokens=tokens, guessed=len(masks), draft_masks=masks)
+        return replace(self.span(len(tokens)), tokens=tokens, draft_count=len(masks), draft_masks=masks)
 
     def span_ahead(self) -> Span:
         """A stand-in for the token that the running step draws."""

@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import t
 
 from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.job import Medium
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.items import Call, Item, Message, Text
 from raysponse.core.request.tools import Function
+from raysponse.core.source.model_source import ModelSource
 from raysponse.formats.detect import detect
 from raysponse.formats.spelling.family import Family
 from raysponse.prompt.capabilities import check_template

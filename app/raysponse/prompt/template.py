@@ -9,7 +9,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from raysponse.core.errors import ApiError, StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 CHATML = (

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from raysponse.backend.cpu import _kernels, structs
-from raysponse.backend.cpu.arena import CACHE_LINE_BYTES, Arena
+from raysponse.backend.cpu import _kernels
+from raysponse.backend.cpu.program import structs
+from raysponse.backend.cpu.program.arena import CACHE_LINE_BYTES, Arena
 
 COMPILER = os.environ.get("ARM_CC", "aarch64-linux-gnu-gcc").split()
 FLAGS = ["-O3", "-std=gnu11", "-pthread", "-fno-strict-aliasing", "-static"]

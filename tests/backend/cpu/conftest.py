@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raysponse.backend.cpu.processor import INSTRUCTION_SETS
+from raysponse.backend.cpu.program.processor import INSTRUCTION_SETS
 
 
 @pytest.fixture(scope="module", autouse=True)

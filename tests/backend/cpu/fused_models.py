@@ -6,13 +6,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.model.hf_model import empty_model, read_config
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 OPTIONS = EngineOptions(threads=2, cache_gib=0.05)

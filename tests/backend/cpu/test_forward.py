@@ -25,11 +25,11 @@ from backend.cpu.fused_models import (
     relative_error,
     span,
 )
-from raysponse.backend.cpu.architectures import BY_MODEL_TYPE, Architecture
 from raysponse.backend.cpu.forward import unsupported_reason
+from raysponse.backend.cpu.program.architectures import BY_MODEL_TYPE, Architecture
 from raysponse.backend.load import load_forward, load_runner
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 kernels = pytest.importorskip("raysponse.backend.cpu._kernels")
 
@@ -133,8 +133,8 @@ def test_guesses_get_the_logits_that_decoding_them_one_by_one_would(saved, instr
     other = random_tokens(9, seed=1)
     expected = torch.cat([logits_after(forward, tokens, [*range(33, 41)]), forward.logits([span(other)])])
     step = [
-        replace(span(tokens), guessed=7),
-        replace(span(tokens, end=20, blocks=[70, 71, 72]), guessed=2),
+        replace(span(tokens), draft_count=7),
+        replace(span(tokens, end=20, blocks=[70, 71, 72]), draft_count=2),
         span(other, blocks=[80, 81]),
     ]
     assert torch.equal(forward.logits(step), expected)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from raysponse.backend.cpu.kernels import Kernels
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.weights.matrix import BLOCK, Quantized, StoredMatrix, as_floats
 from raysponse.core.engine_options import EngineOptions
 

@@ -23,7 +23,7 @@ from raysponse.backend.media.processor import Processor
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Job, Medium, Sampling
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.engine import Engine
 from raysponse.media import decode
 

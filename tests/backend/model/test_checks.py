@@ -11,7 +11,7 @@ from backend.tiny_models import tiny_model
 from raysponse.backend.load import load_forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 OPTIONS = EngineOptions(device="cpu", threads=1, cache_gib=0.01)
 PATHS = {

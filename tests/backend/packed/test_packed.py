@@ -10,8 +10,8 @@ from backend.cpu.fused_models import MODELS, configure, random_model
 from backend.test_architectures import HYBRID, LATENT, PAGED, SAFE
 from backend.tiny_models import drive, needs_kernels, own_logits, tiny_model
 from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.forecast import forecast
 from raysponse.backend.load import load_forward
 from raysponse.backend.model.hf_model import empty_model, read_config
@@ -23,7 +23,7 @@ from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.job import Job
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.engine.interface import Span
 
 pytestmark = needs_kernels

@@ -34,7 +34,7 @@ def assert_follows(logits, model, sequences):
 
 def test_each_guess_gets_logits(model):
     spans = [
-        Span(0, JOB, [5, 6, 7, 8], 0, 4, [0], guessed=2),
+        Span(0, JOB, [5, 6, 7, 8], 0, 4, [0], draft_count=2),
         Span(1, JOB, [9, 10, 11], 0, 2, [1]),
         Span(2, JOB, [12, 13], 0, 2, [2]),
     ]
@@ -62,7 +62,7 @@ def test_decodes_replay_the_smallest_graph_that_holds_them(model):
 
     # Guesses that cross into a new block, beside a carried token, and padded from five rows to eight.
     spans = [
-        Span(0, JOB, [*long, 7, 8, 9, 10], 15, 19, tables[0], guessed=3),
+        Span(0, JOB, [*long, 7, 8, 9, 10], 15, 19, tables[0], draft_count=3),
         Span(1, JOB, [*short, -1], 2, 3, tables[1]),
     ]
     first = forward.logits(spans, ([1], torch.tensor([50])))

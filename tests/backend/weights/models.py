@@ -8,7 +8,7 @@ from backend.tiny_models import SHAPE
 from raysponse.backend.model.hf_model import empty_model, read_config
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.backend.weights.weight import read_whole
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}

@@ -8,7 +8,7 @@ from backend.tiny_models import tiny_model
 from raysponse.backend.model.hf_model import empty_model, load_model, read_config
 from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.open import open_checkpoint
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 CPU = torch.device("cpu")
 MODELS = {

@@ -17,7 +17,7 @@ from raysponse.backend.weights.open import open_checkpoint
 from raysponse.backend.weights.weight import read_whole
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from support.quantized import FORMATS, quantize_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -24,7 +24,7 @@ from raysponse.backend.weights.matrix import Quantized, as_floats
 from raysponse.backend.weights.weight import read_whole
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from support.quantized import FORMATS, MXFP4, Writer, block_maxima, fp8, fp8_writer, gptq_writer, quantize_folder
 
 OPTIONS = EngineOptions(device="cpu", threads=1, cache_gib=0.01)

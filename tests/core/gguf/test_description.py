@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.settings import Settings
+from raysponse.core.source.model_source import ModelSource
 from raysponse.prompt.prompter import Prompter
 from raysponse.service.defaults.resolve import Defaults
 from support.gguf_files import BYTE_LEVEL, SIZES, TEMPLATE, llama_tensors, write_gguf
@@ -81,7 +81,7 @@ def test_another_process_gets_the_same_description_without_torch(tmp_path, monke
     source = fetch(file)
     script = """
 import sys
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 source = ModelSource.fetch(sys.argv[1], weights=False)
 print(source.folder.name, source.context_tokens, "torch" in sys.modules)
 """

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.prompt.prompter import Prompter
 from support.gguf_files import TEMPLATE, write_gguf
 

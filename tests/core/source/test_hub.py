@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import HfFileSystem, constants
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from support.gguf_files import BYTE_LEVEL, llama_tensors, write_gguf
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.arena import Arena, padded
-from raysponse.backend.cpu.builder import ProgramBuilder
-from raysponse.backend.cpu.decoder import Decoder
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.parts import Weights
-from raysponse.backend.cpu.processor import best_instruction_set
-from raysponse.backend.cpu.structs import WEIGHT_BITS, Format
+from raysponse.backend.cpu.program.arena import Arena, padded
+from raysponse.backend.cpu.program.builder import ProgramBuilder
+from raysponse.backend.cpu.program.decoder import Decoder
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.parts import Weights
+from raysponse.backend.cpu.program.processor import best_instruction_set
+from raysponse.backend.cpu.program.structs import WEIGHT_BITS, Format
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.trial import TRIAL_STEP_TOKENS

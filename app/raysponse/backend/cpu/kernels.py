@@ -6,9 +6,9 @@ from array import array
 import torch
 from torch.nn.functional import pad
 
-from raysponse.backend.cpu import structs
-from raysponse.backend.cpu.processor import InstructionSet
-from raysponse.backend.cpu.structs import Columns, Kind, Matrix
+from raysponse.backend.cpu.program import structs
+from raysponse.backend.cpu.program.processor import InstructionSet
+from raysponse.backend.cpu.program.structs import Columns, Kind, Matrix
 
 MAX_ROWS = 480  # In one call. More are taken in turns.
 MAX_INPUTS = 1 << 16

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.structs import WEIGHT_BITS, Format
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.structs import WEIGHT_BITS, Format
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.fill import fill_model

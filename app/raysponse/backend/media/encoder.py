@@ -17,7 +17,7 @@ from raysponse.backend.media.processor import Inputs, Processed, Processor, join
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Kind, Medium
 from raysponse.core.logs import log_failure
-from raysponse.engine.interface import Placed
+from raysponse.engine.interface import PlacedMedium
 
 TOKENS_KEPT = 1 << 20
 PROCESSED_BYTES = 256 << 20
@@ -54,7 +54,7 @@ class ModelMedia:
         self._tokens.put((tenant, medium.digest), tokens)
         return tokens
 
-    def encode(self, tenant: str, media: Sequence[Placed]) -> None:
+    def encode(self, tenant: str, media: Sequence[PlacedMedium]) -> None:
         torch.set_num_threads(self._threads)  # OpenMP keeps this for each thread.
         encode = self._embed if self.is_batched else self._parts
         for placed in media:
@@ -67,7 +67,7 @@ class ModelMedia:
             if features is not None:
                 self._encoded.put(key, features)
 
-    def features_given(self, tenant: str, media: Sequence[Placed]) -> AbstractContextManager[None]:
+    def features_given(self, tenant: str, media: Sequence[PlacedMedium]) -> AbstractContextManager[None]:
         """Within it, the model's forward skips its image encoder if `encode` has kept that work."""
         return self._features.given(self._encoded.get(_key(tenant, media)))
 
@@ -124,7 +124,7 @@ class _LockedCache:
             self._cache[key] = value
 
 
-def _key(tenant: str, media: Sequence[Placed]) -> tuple[str, bytes]:
+def _key(tenant: str, media: Sequence[PlacedMedium]) -> tuple[str, bytes]:
     return tenant, b"".join(placed.medium.digest for placed in media)
 
 

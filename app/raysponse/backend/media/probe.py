@@ -1,13 +1,13 @@
 """Finds out at load which media a model takes, and on which path we give its own logits for them."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from raysponse.backend.cpu.forward import FusedForward
-from raysponse.backend.media.batched import BatchedMediaForward, FusedMediaForward
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Processed, Processor, joined, on_device
 from raysponse.backend.media.unbatched import UnbatchedMediaForward
@@ -15,17 +15,25 @@ from raysponse.backend.model.forward import Forward
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Kind, Medium
 from raysponse.core.logs import logger
-from raysponse.engine.interface import Placed, Span
+from raysponse.engine.interface import PlacedMedium, Span
 
 # The trial's tokens of text around the medium, and its steps after the prompt.
 _BEFORE = 2
 _AFTER = 2
 _DECODES = 2
 
+# Wraps a path so that media's embeddings join its batch.
+Batching = Callable[[Any, transformers.PreTrainedModel, ModelMedia], Forward]
+
 
 @torch.inference_mode()
 def with_media(
-    text: Forward, model: transformers.PreTrainedModel, folder: Path, options: EngineOptions, tolerance: float
+    text: Forward,
+    model: transformers.PreTrainedModel,
+    folder: Path,
+    options: EngineOptions,
+    tolerance: float,
+    batched: Batching,
 ) -> Forward:
     """`text` with the kinds of media that pass a trial. Any other is refused, and the log says why."""
     try:
@@ -43,7 +51,7 @@ def with_media(
             except Exception as error:
                 logger.warning(f"This model is refused {kind} input: a trial failed with {error!r}.")
     media.is_batched = all(rows is not None for _, rows in samples.values())
-    forward = _media_forward(text, model, media)
+    forward = batched(text, model, media) if media.is_batched else UnbatchedMediaForward(text, model, media)
     for kind, (part, rows) in samples.items():
         reason = _disagreement(forward, model, part, rows if media.is_batched else [part], tolerance)
         if reason:
@@ -55,14 +63,6 @@ def with_media(
     path = "in the batch" if media.is_batched else "one sequence at a time, since they change positions or attention"
     logger.info(f"This model takes {', '.join(media.kinds)} input, {path}.")
     return forward
-
-
-def _media_forward(text: Forward, model: transformers.PreTrainedModel, media: ModelMedia) -> Forward:
-    if not media.is_batched:
-        return UnbatchedMediaForward(text, model, media)
-    if isinstance(text, FusedForward):
-        return FusedMediaForward(text, model, media)
-    return BatchedMediaForward(text, model, media)
 
 
 def _plain_rows(media: ModelMedia, part: Processed) -> torch.Tensor | None:
@@ -90,7 +90,7 @@ def _disagreement(
     words = random.Random(0).choices([token for token in vocabulary if token not in part.tokens], k=6)
     tokens = [*words[:_BEFORE], *part.tokens, *words[-_AFTER - _DECODES :]]
     length = len(tokens) - _DECODES
-    placed = Placed(Medium("image", b"", _BEFORE), _BEFORE, _BEFORE + len(part.tokens), True, encoded)
+    placed = PlacedMedium(Medium("image", b"", _BEFORE), _BEFORE, _BEFORE + len(part.tokens), True, encoded)
     job = Job(tokens[:length], _DECODES)
     blocks = range(min(len(tokens), forward.capacity.block_count))
     chunk = min((placed.start + placed.end) // 2, forward.capacity.step_tokens)

@@ -6,8 +6,8 @@ from raysponse.backend.model.forward import GIB, free_memory
 from raysponse.backend.weights.lora import adapter_settings
 from raysponse.backend.weights.quantized.detect import quantized_format
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
 from raysponse.core.source.adapter import ADAPTER_CONFIG
+from raysponse.core.source.model_source import ModelSource
 
 
 def check_format(source: ModelSource) -> None:

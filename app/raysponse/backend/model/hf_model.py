@@ -14,7 +14,7 @@ from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.errors import StartupError
 from raysponse.core.model_config import context_length
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 _GENERATING_HEADS = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 

@@ -1,7 +1,7 @@
 """Tells the log what a long load is doing."""
 
 from raysponse.core.logs import logger
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 LONG_LOAD_BYTES = 1 << 30
 

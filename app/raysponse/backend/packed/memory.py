@@ -5,15 +5,15 @@ import math
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.packing import HEAD_BITS, Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import HEAD_BITS, Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.packed.model import unpacked_bytes
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.modules import matrix_modules
 from raysponse.backend.weights.quantized.detect import quantized_format
 from raysponse.core.engine_options import EngineOptions
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 BITS_WITH_SCALES = {4: 4.4, 6: 6.6, 8: 8.1, 16: 16, 32: 32}  # Typically. The size of a group varies.
 _MOST_BITS = {None: 32, "int8": 8, "int4": 4}

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.processor import best_instruction_set
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.model.checks import check_finite
 from raysponse.backend.model.forward import Unsupported
 from raysponse.backend.packed.experts import PackedExperts

@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from raysponse.backend.cpu.kernels import Kernels
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.structs import Matrix
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.structs import Matrix
 from raysponse.backend.weights.matrix import StoredMatrix
 from raysponse.backend.weights.weight import read_whole
 

@@ -19,9 +19,9 @@ from raysponse.backend.weights.names import Converted, ModelNames, OneExpert, Re
 from raysponse.backend.weights.weight import Weight, read_into, read_whole
 from raysponse.core.errors import StartupError
 from raysponse.core.model_config import Config
-from raysponse.core.model_source import ModelSource
 from raysponse.core.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from raysponse.core.source.files import refuse_lfs_pointer
+from raysponse.core.source.model_source import ModelSource
 
 # Settings that are applied, that the tensors' names show anyway, or that matter only to training. Any other that is
 # set may change what the adapter computes.

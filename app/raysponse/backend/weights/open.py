@@ -13,7 +13,7 @@ from raysponse.backend.weights.quantized.detect import is_spare, quantized_forma
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from raysponse.backend.weights.weight import Weight
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import SHARD_INDEX, SINGLE_WEIGHT_FILE, ModelSource
+from raysponse.core.source.model_source import SHARD_INDEX, SINGLE_WEIGHT_FILE, ModelSource
 
 _FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16"}
 

@@ -12,8 +12,8 @@ from llguidance import LLTokenizer
 
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Budget, ConstraintSpec
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.output_spec import Callee, OutputSpec
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.tasks import detach
 from raysponse.formats.spelling.family import Family
 from raysponse.prompt.grammars import workers

@@ -7,8 +7,8 @@ import yaml
 from pydantic import ConfigDict
 
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.settings import Settings
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import Wire
 
 NO_PROFILE = "none"

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 
 from raysponse.core.errors import ApiError, StartupError, nearest
 from raysponse.core.job import Sampling
-from raysponse.core.model_source import ModelSource
 from raysponse.core.request.items import text_of
 from raysponse.core.request.settings import NAMES, Settings
 from raysponse.core.request.settings_values import Prefill
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict, read, refuse
 from raysponse.prompt.capabilities import check_template
 from raysponse.prompt.dry_breakers import Breakers

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 
 from raysponse.core.job import Job, ReplicaMessage
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.formats.parser.format import Format
 from raysponse.formats.registry import REGISTRY

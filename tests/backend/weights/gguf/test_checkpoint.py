@@ -15,7 +15,7 @@ from raysponse.backend.weights.matrix import as_floats
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 from support.gguf_files import llama_tensors, write_gguf
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -13,7 +13,7 @@ from raysponse.backend.weights.quantized.fp8 import fp8_format
 from raysponse.backend.weights.quantized.gptq import gptq_format
 from raysponse.backend.weights.quantized.modelopt import modelopt_format
 from raysponse.core.model_config import Config
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 _METHODS: dict[str, Callable[[Path, Config], Format]] = {
     "awq": awq_format,

@@ -11,9 +11,9 @@ import torch
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.arena import Arena, padded
-from raysponse.backend.cpu.processor import InstructionSet
-from raysponse.backend.cpu.structs import GROUP, PLANES, Format, Matrix
+from raysponse.backend.cpu.program.arena import Arena, padded
+from raysponse.backend.cpu.program.processor import InstructionSet
+from raysponse.backend.cpu.program.structs import GROUP, PLANES, Format, Matrix
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix, as_floats

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu.arena import padded
-from raysponse.backend.cpu.builder import RmsNorm
-from raysponse.backend.cpu.packing import Packer
-from raysponse.backend.cpu.structs import Matrix
+from raysponse.backend.cpu.program.arena import padded
+from raysponse.backend.cpu.program.builder import RmsNorm
+from raysponse.backend.cpu.program.packing import Packer
+from raysponse.backend.cpu.program.structs import Matrix
 from raysponse.backend.model.forward import Unsupported
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from raysponse.backend.cpu import structs
-from raysponse.backend.cpu.arena import Arena, padded
-from raysponse.backend.cpu.processor import InstructionSet
-from raysponse.backend.cpu.structs import Activation, Columns, Kind, Layout, Matrix
+from raysponse.backend.cpu.program import structs
+from raysponse.backend.cpu.program.arena import Arena, padded
+from raysponse.backend.cpu.program.processor import InstructionSet
+from raysponse.backend.cpu.program.structs import Activation, Columns, Kind, Layout, Matrix
 
 NO_COLUMNS = Columns()
 CACHED_SCALE_SIZE = 2  # In 16-bit values.

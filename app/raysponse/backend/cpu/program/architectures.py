@@ -9,7 +9,7 @@ from typing import Literal
 
 from transformers import PreTrainedConfig
 
-from raysponse.backend.cpu.structs import Activation
+from raysponse.backend.cpu.program.structs import Activation
 from raysponse.backend.model.forward import Unsupported
 
 ACTIVATIONS = {"silu": Activation.SILU, "gelu_pytorch_tanh": Activation.GELU_TANH}

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from raysponse.backend.cpu import structs
-from raysponse.backend.cpu.architectures import ACTIVATIONS, Experts, Mlp, architecture_of
-from raysponse.backend.cpu.arena import padded
-from raysponse.backend.cpu.builder import NO_COLUMNS, Gating, Product, ProgramBuilder, RmsNorm
-from raysponse.backend.cpu.parts import Part, Weights
-from raysponse.backend.cpu.structs import MAX_EXPERTS, MAX_HEAD_SIZE, Activation, Columns, Layout, Matrix
+from raysponse.backend.cpu.program import structs
+from raysponse.backend.cpu.program.architectures import ACTIVATIONS, Experts, Mlp, architecture_of
+from raysponse.backend.cpu.program.arena import padded
+from raysponse.backend.cpu.program.builder import NO_COLUMNS, Gating, Product, ProgramBuilder, RmsNorm
+from raysponse.backend.cpu.program.parts import Part, Weights
+from raysponse.backend.cpu.program.structs import MAX_EXPERTS, MAX_HEAD_SIZE, Activation, Columns, Layout, Matrix
 from raysponse.backend.model.forward import Unsupported
 from raysponse.backend.weights.matrix import BLOCK
 

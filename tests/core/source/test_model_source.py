@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 
 GEMMA_3 = {
     "model_type": "gemma3",
@@ -25,7 +25,7 @@ def test_what_a_config_omits_is_transformers_default_and_needs_neither_torch_nor
     source(tmp_path, GEMMA_3)
     script = """
 import sys
-from raysponse.core.model_source import ModelSource
+from raysponse.core.source.model_source import ModelSource
 source = ModelSource.fetch(sys.argv[1], weights=False)
 unwanted = {"torch", "pydantic", "gguf", "platformdirs"}
 print(source.context_tokens, source.config["vocab_size"], unwanted & sys.modules.keys())
