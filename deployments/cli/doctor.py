@@ -110,6 +110,8 @@ def _engine(config: ModelConfig, source: ModelSource) -> tuple[list[tuple[str, s
     if not fits and host_bytes((replicas, found.int4_bytes)) <= found.free_bytes:
         memory += "; it would fit with --quantize int4"
     findings = [("Engine", found.path), ("Memory", f"{verdict}: {memory}")]
+    if found.stored_as and not source.gguf:
+        findings.insert(0, ("Weights", found.stored_as))
     if fits and found.fused:
         try:
             findings += _fused(found.fused, (found.free_bytes - needed) // replicas)

@@ -52,6 +52,7 @@ class FusedForecast:
 @dataclass(frozen=True)
 class Forecast:
     path: str
+    stored_as: str | None  # The weights' format, once they are downloaded.
     weight_bytes: int
     int4_bytes: int  # With `quantize: int4`. The same, where that can't be used.
     free_bytes: int
@@ -88,7 +89,8 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
         path = f"{_paged_or_safe(model, setting)}{obstacles}"
     else:
         path = _paged_or_safe(model, setting)
-    return Forecast(path, needed, int4_bytes, free_memory(device), device.type == "cuda", fused)
+    stored_as = checkpoint.description if checkpoint else None
+    return Forecast(path, stored_as, needed, int4_bytes, free_memory(device), device.type == "cuda", fused)
 
 
 def _paged_or_safe(model: PreTrainedModel, setting: str) -> str:

@@ -281,5 +281,6 @@ def _with_media(
     from raysponse.backend.media.batched import BatchedMediaForward, FusedMediaForward
     from raysponse.backend.media.probe import with_media
 
+    log_phase(source, "trying its encoders of media")
     batched = FusedMediaForward if is_fused else BatchedMediaForward
     return with_media(text, model, source.folder, options, tolerance, batched)

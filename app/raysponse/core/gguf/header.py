@@ -76,7 +76,7 @@ def read_header(stream: BinaryIO, file: Path) -> Header:
 
 def _parse(reader: "_Reader", file: Path) -> Header:
     if reader.take(len(MAGIC)) != MAGIC:
-        raise StartupError(f"{file} is not a GGUF file.")
+        raise StartupError(f"{file} is not a GGUF file. For safetensors, name the folder.")
     if reader.uint32() not in VERSIONS:
         raise StartupError(f"{file} is not a little-endian GGUF file of version 2 or 3.")
     tensor_count = reader.uint64()

@@ -210,4 +210,6 @@ def _refusal_error(spec: OutputSpec, refusal: Refusal) -> ApiError:
     else:
         param = "tools" if spec.gbnf is None else "grammar"
         subject = f"The grammar in {param}"
-    return ApiError(f"{subject} can't be enforced: {refusal.reason}.", param)
+    is_strict_schema = spec.schema is not None and refusal.stage == ANSWER and spec.schema_is_strict
+    hint = " With `strict: false`, the rest of it would be." if is_strict_schema and "support" in refusal.reason else ""
+    return ApiError(f"{subject} can't be enforced: {refusal.reason}.{hint}", param)
