@@ -50,11 +50,11 @@ def create_app(
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}.{base_url_hint(request.scope)}"
-    return error_reply(ApiError(message, status=error.status_code))
+    return error_reply(ApiError(message, status=error.status_code), request.scope)
 
 
 class Errors:
-    """Middleware that turns every failure into an OpenAI error. The server would log the message of one it saw."""
+    """Middleware that turns every failure into an error reply. The server would log the message of one it saw."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -75,7 +75,8 @@ class Errors:
             if not isinstance(error, ApiError):
                 log_failure("A request failed", error)
             if not has_started:
-                await error_reply(error if isinstance(error, ApiError) else server_error())(scope, receive, send)
+                refusal = error_reply(error if isinstance(error, ApiError) else server_error(), scope)
+                await refusal(scope, receive, send)
             elif scope["type"] == "websocket":
                 with suppress(OSError):  # The client may have left.
                     await send({"type": "websocket.close", "code": WS_1011_INTERNAL_ERROR})

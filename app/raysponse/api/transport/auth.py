@@ -4,11 +4,11 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raysponse.api.transport.http import error_reply
 from raysponse.api.transport.paths import base_url_hint, route_path
+from raysponse.api.transport.protocols import protocol_of
 from raysponse.core.errors import ApiError, StartupError
 
 KEYLESS_TENANT = "default"
@@ -51,18 +51,15 @@ class RequireKey:
         if scope["type"] == "lifespan" or (route_path(scope) or "/") in OPEN_PATHS:
             await self._app(scope, receive, send)
             return
-        tenant = self._tenant_of(Headers(scope=scope))
+        tenant = self._tenant_of(protocol_of(scope).api_keys())
         if tenant is None:
             message = f"The API key is missing or wrong.{base_url_hint(scope)}"
-            refusal = error_reply(ApiError(message, code="invalid_api_key", status=401))
+            refusal = error_reply(ApiError(message, code="invalid_api_key", status=401), scope)
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
             return
         scope["tenant"] = tenant  # In place: the request log reads the route that the router adds to this scope.
         await self._app(scope, receive, send)
 
-    def _tenant_of(self, headers: Headers) -> str | None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            return None
-        return self._tenants.get(_digest(key.strip()))
+    def _tenant_of(self, keys: Iterable[str]) -> str | None:
+        return next((self._tenants[digest] for digest in map(_digest, keys) if digest in self._tenants), None)

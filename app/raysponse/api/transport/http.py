@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
+from raysponse.api.transport.protocols import protocol_of
 from raysponse.core.errors import ApiError
 from raysponse.core.wire import W, read
 
@@ -53,13 +54,15 @@ def json_reply(body: object, status: int = 200, headers: Mapping[str, str] | Non
     return Response(encode(body), status, headers, "application/json")
 
 
-def error_reply(error: ApiError) -> Response:
-    headers = {}
+def error_reply(error: ApiError, scope: Scope) -> Response:
+    """The error, as the request's protocol writes it."""
+    protocol = protocol_of(scope)
+    headers = protocol.headers()
     if error.status in (429, 503) and error.should_retry:
         headers["retry-after"] = str(RETRY_AFTER_S)
     if not error.should_retry:
         headers["x-should-retry"] = "false"
-    return json_reply({"error": error.wire()}, error.status, headers)
+    return json_reply(protocol.envelope(error), protocol.status(error), headers)
 
 
 def ignored_header(ignored: Iterable[str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from raysponse.core.errors import ApiError
 
 ANY = "*"
 DEFAULT_PORTS = {"http": 80, "https": 443}
-EXPOSED_HEADERS = ("*", "retry-after", "x-raysponse-ignored", "x-request-id", "x-should-retry")
+EXPOSED_HEADERS = ("*", "request-id", "retry-after", "x-raysponse-ignored", "x-request-id", "x-should-retry")
 CONTAINERS_HOSTS = ("host.docker.internal", "host.containers.internal")  # Nobody can register a name in .internal.
 LOCAL_DOMAINS = (".internal", ".local", ".svc", ".home.arpa")
 
@@ -83,7 +83,7 @@ class RefuseForeignPages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
-        answer = error_reply(refusal) if refusal else self._app
+        answer = error_reply(refusal, scope) if refusal else self._app
         await answer(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:

@@ -19,6 +19,8 @@ def base_url_hint(scope: Scope) -> str:
     versions = next((index for index, segment in enumerate(segments) if segment != "v1"), len(segments))
     if versions == 1 or not _is_route(scope, "/".join(["/v1", *segments[versions:]])):
         return ""
+    if versions and segments[versions : versions + 1] == ["messages"]:  # Anthropic's clients add /v1 themselves.
+        return " The path has /v1 more than once: this client's base URL should not end in /v1."
     fault = "lacks /v1" if versions == 0 else "has /v1 more than once"
     return f" The path {fault}: the client's base URL should end in {scope.get('root_path', '')}/v1."
 

@@ -1,12 +1,14 @@
 """Where protocols differ outside their routes: how a key is sent, and how an error is written."""
 
+import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from raysponse.api.transport.paths import route_path
-from raysponse.core.errors import ApiError, ContextExceeded
+from raysponse.core.errors import ApiError
 from raysponse.core.ids import new_id
 from raysponse.core.wire import JsonDict
 
@@ -18,6 +20,8 @@ ANTHROPIC_ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+# The words of `context_exceeded`. An error crosses processes and the store as its message alone.
+OVERFLOW = re.compile(r"maximum context length is (?P<context>\d+) tokens\. However, \D+(?P<prompt>\d+) input")
 
 
 class Protocol(ABC):
@@ -48,9 +52,10 @@ class OpenAI(Protocol):
 
 
 class Anthropic(Protocol):
-    @property
+    @cached_property
     def request_id(self) -> str:
-        return str(self._scope.setdefault("request_id", new_id("req")))
+        """Serve's proxy gives each request one, under which it is logged."""
+        return Headers(scope=self._scope).get("x-request-id") or new_id("req")
 
     def api_keys(self) -> list[str]:
         # Its clients send both headers if the environment has a second key.
@@ -66,8 +71,9 @@ class Anthropic(Protocol):
         status = self.status(error)
         kind = ANTHROPIC_ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         message = error.message
-        if isinstance(error, ContextExceeded):  # Claude Code compacts and retries on exactly these words.
-            message = f"prompt is too long: {error.prompt_tokens} tokens > {error.context_tokens - 1} maximum"
+        overflow = OVERFLOW.search(message) if error.code == "context_length_exceeded" else None
+        if overflow:  # Claude Code compacts and retries on exactly these words. An answer needs one token.
+            message = f"prompt is too long: {overflow['prompt']} tokens > {int(overflow['context']) - 1} maximum"
         return {"type": "error", "error": {"type": kind, "message": message}, "request_id": self.request_id}
 
 

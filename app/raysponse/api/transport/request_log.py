@@ -6,7 +6,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raysponse.core.logs import logger
 
-UNLOGGED_ROUTES = ("/v1/responses", "/v1/responses/compact", "/v1/chat/completions", "/v1/completions", "/health")
+UNLOGGED_ROUTES = (
+    "/v1/responses",
+    "/v1/responses/compact",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/messages",
+    "/health",
+)
 
 
 class RequestLog:

@@ -28,7 +28,7 @@ class FairSlots:
         tenant = scope.get("tenant", "")
         if self._held[tenant] >= MAX_REQUESTS - SPARE - self._held.total():
             message = "You have too many open requests. Try again shortly."
-            refusal = error_reply(ApiError(message, code="rate_limit_exceeded", status=429))
+            refusal = error_reply(ApiError(message, code="rate_limit_exceeded", status=429), scope)
             return await refusal(scope, receive, send)
         self._held[tenant] += 1
         try:
