@@ -6,6 +6,7 @@ from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 from raysponse.core.errors import StartupError
@@ -41,7 +42,7 @@ def test_the_migrations_build_the_schema(url):
     using(url, check)
 
 
-def test_format_1_migrates_to_3_and_its_rows_name_no_app(new_store):
+def test_format_1_migrates_to_the_newest_and_its_rows_name_no_app(new_store):
     def make_format_1(connection):
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(SCRIPTS))
@@ -64,7 +65,7 @@ def test_format_1_migrates_to_3_and_its_rows_name_no_app(new_store):
         "INSERT INTO runs (id, tenant, created_at, alive_until, cancel_requested) VALUES ('r', '', 1, 2, false)",
     )
     using(url, migrate)
-    assert sql(url, f"SELECT version_num FROM {FORMAT_TABLE}") == [("3",)]
+    assert sql(url, f"SELECT version_num FROM {FORMAT_TABLE}") == [(ScriptDirectory(SCRIPTS).get_current_head(),)]
     taken = using(url, lambda database: database.write(runs.take_over, "r", 2, 6))
     assert taken == runs.TakenRun(runs.Owner("r", 2), "", None, None, False, [])
     assert sql(url, "SELECT id, app_id FROM responses") == [("r", None)]

@@ -146,3 +146,43 @@ events = Table(
     Column("body", Document, nullable=False),  # For an unstored response, a string that holds it encrypted.
     Column("journal", Document),  # What the run's journal gained with this event. Encrypted if the body is.
 )
+# A revoked key keeps its row, so a store that has had keys never looks like one that needs none.
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("tenant", Key, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("ending", Text, nullable=False),  # Its last characters, by which its holder can tell it from others.
+    Column("label", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+# What a tenant may use in a minute. NULL is no limit.
+rate_limits = Table(
+    "rate_limits",
+    metadata,
+    Column("tenant", Key, primary_key=True),  # `*` stands for each tenant that has no row.
+    Column("requests", BigInteger),
+    Column("tokens", BigInteger),
+)
+# What a limited tenant has used, as the times at which its token buckets will be full again.
+rate_buckets = Table(
+    "rate_buckets",
+    metadata,
+    Column("tenant", Key, primary_key=True),
+    Column("requests_full_at", Double, nullable=False),
+    Column("tokens_full_at", Double, nullable=False),
+)
+daily_usage = Table(
+    "daily_usage",
+    metadata,
+    Column("tenant", Key, primary_key=True),
+    Column("day", Text, primary_key=True),  # YYYY-MM-DD, in UTC.
+    Column("model", Key, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("reasoning_tokens", BigInteger, nullable=False),
+)
