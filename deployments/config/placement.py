@@ -7,7 +7,10 @@ import ray
 
 from raysponse.core.engine_options import usable_cores
 
+from .nodes import HEAD_RESOURCE
 from .schema import AppConfig, ModelConfig
+
+TOKEN_CPUS = 0.001  # Too little to crowd anything out, and enough to keep a replica off a node with no CPUs.
 
 
 @dataclass(frozen=True)
@@ -29,19 +32,21 @@ def place(model: ModelConfig, app: AppConfig) -> Placement:
     """Decide a model's resources.
 
     Models get equal shares of the GPUs, so that one that sleeps always has room to wake.
-    CPU replicas reserve nothing and use every core: an idle model then costs a busy one nothing.
+    CPU replicas reserve no core and use them all: an idle model then costs a busy one nothing.
     """
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else [{}]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]] if ray.is_initialized() else []
     cluster_gpus = sum(node.get("GPU", 0) for node in nodes)
     warm = max(1, model.warm_replicas)
     default_gpus = 0.0
     if model.device == "cuda" or (model.device == "auto" and cluster_gpus):
         default_gpus = model.tensor_parallel if model.tensor_parallel > 1 else _gpu_share(app, cluster_gpus)
     gpus = model.ray_actor_options.get("num_gpus", default_gpus)
-    room = int(cluster_gpus / gpus / len(app.models)) if gpus else len(nodes)
-    cpus = model.ray_actor_options.get("num_cpus", 0)
+    has_bare_head = any(HEAD_RESOURCE in node and not node.get("CPU") for node in nodes)
+    cpus = model.ray_actor_options.get("num_cpus", TOKEN_CPUS if has_bare_head and not gpus else 0)
+    node_count = max(1, sum(bool(node.get("GPU" if gpus else "CPU")) for node in nodes))
+    room = int(cluster_gpus / gpus / len(app.models)) if gpus else node_count
     is_group = bool(gpus) and model.tensor_parallel > 1
-    return Placement(gpus, cpus, max(warm, room), math.ceil(warm / len(nodes)), is_group)
+    return Placement(gpus, cpus, max(warm, room), math.ceil(warm / node_count), is_group)
 
 
 def _gpu_share(app: AppConfig, cluster_gpus: float) -> float:

@@ -20,7 +20,7 @@ from support.cluster import free_port
 from support.scripted import wait_until
 from support.wire import read_events
 
-WORKER = {"num_cpus": 0, "num_gpus": 1, "object_store_memory": 80 << 20}  # Ray takes our word for the GPU.
+WORKER = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 80 << 20}  # Ray takes our word for the GPU.
 
 
 class Driver:
@@ -41,7 +41,7 @@ class Driver:
         from ray.serve._private.api import serve_start
         from ray.serve.schema import TracingConfig
 
-        head = WORKER | {"num_gpus": 0, "include_dashboard": False}  # It has no CPU, as KubeRay's has none.
+        head = WORKER | {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False}  # As KubeRay's.
         with patch.dict(os.environ, head_variables):
             self.cluster = Cluster(initialize_head=True, head_node_args=head)
         self.workers = []

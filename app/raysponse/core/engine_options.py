@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from raysponse.core.cgroups import cpu_quotas
+
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
@@ -24,4 +26,6 @@ class EngineOptions:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within any container's quota, rounded down: threads that spin past it are all stopped until the next period."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min([cores, *cpu_quotas()])))

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-MEMBERSHIP = Path("/proc/self/cgroup")
-CGROUPS = Path("/sys/fs/cgroup")
+from raysponse.core import cgroups
 
 
 class _Names(NamedTuple):
@@ -28,15 +27,9 @@ def free_host_memory() -> int:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """An ancestor's limit binds too, and a container may see its own group as the root."""
-    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, KeyError, ValueError):  # It isn't visible, or its limit is "max".
-                yield _room(CGROUPS / controllers / folder, _V1 if controllers else _V2)
+    for group in cgroups.groups("memory"):
+        with suppress(OSError, KeyError, ValueError):  # It isn't visible, or its limit is "max".
+            yield _room(group.folder, _V1 if group.is_v1 else _V2)
 
 
 def _room(folder: Path, names: _Names) -> int:
