@@ -12,6 +12,7 @@ ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_worker_niceness": "0",  # At Ray's 15, its own daemons and any other program would come first.
     "TOKENIZERS_PARALLELISM": "false",
 }
 

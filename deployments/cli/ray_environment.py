@@ -9,6 +9,17 @@ from huggingface_hub import constants as hub
 
 from ..config.environment import DATA_FOLDER_VARIABLE, data_folder
 
+# For Serve's controller and proxies. Without our launcher, a config's `controller_options` must carry them.
+SERVE_TUNING = {
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",  # A proxy would hand each chunk between two threads.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores are not a slow network.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # An idle cluster then takes a third less CPU.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+}
+
 
 def local_ray_environment(home: Path | None = None) -> dict[str, str]:
     home = home or platformdirs.user_state_path("raysponse")
@@ -16,15 +27,9 @@ def local_ray_environment(home: Path | None = None) -> dict[str, str]:
     # Only this file in its home stops Ray's head from asking the cloud metadata addresses who it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     overridable = {
-        "RAY_worker_niceness": "0",
+        **SERVE_TUNING,
         "PYTHONWARNINGS": "ignore:This API is deprecated",  # Ray warns of its own calls.
-        "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # Busy cores are not a slow network.
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # An idle cluster then takes a third less CPU.
-        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
         "REPORTER_UPDATE_INTERVAL_MS": "15000",  # The dashboard's survey of every process.
-        "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",  # For the proxy, which else hands each chunk between two threads.
-        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
     }
     return {
         **{name: os.environ.get(name, value) for name, value in overridable.items()},
