@@ -20,6 +20,7 @@ from .parser import ParserReplica
 from .replica import ENVIRONMENT
 from .routing import CacheRouter
 from .scaling import model_policy
+from .versions import model_version, with_version
 from .vllm_model import VllmReplica
 
 GRACEFUL_SHUTDOWN_S = 600
@@ -64,7 +65,7 @@ def _model(replica: type[ModelReplica], model: ModelConfig, app: AppConfig) -> A
         "policy": {"policy_function": model_policy},
     }
     own_gpus = 0 if placement.is_group else placement.gpus
-    deployment = _deployment(replica, model.deployment_name, model, scaling, gpus=own_gpus).options(
+    deployment = _deployment(replica, model.deployment_name, model, scaling, placement.cpus, own_gpus).options(
         max_ongoing_requests=model.max_requests * OVERDRAFT + 1,  # So the replica itself says who is refused.
         max_queued_requests=model.max_requests,  # While there is no replica.
         request_router_config=RequestRouterConfig(request_router_class=CacheRouter),  # type: ignore[arg-type]
@@ -72,13 +73,15 @@ def _model(replica: type[ModelReplica], model: ModelConfig, app: AppConfig) -> A
     )
     if placement.is_group:  # On one node, where the replica has fetched the weights.
         deployment = deployment.options(placement_group_bundles=bundles(model), placement_group_strategy="STRICT_PACK")
-    return deployment.bind(model, placement)
+    return with_version(deployment, model_version(replica, model)).bind(model, placement)
 
 
-def _deployment(replica: type, name: str, stage: StageConfig, scaling: dict[str, Any], gpus: float = 0) -> Any:
+def _deployment(
+    replica: type, name: str, stage: StageConfig, scaling: dict[str, Any], cpus: float = 0, gpus: float = 0
+) -> Any:
     max_replicas = max(scaling.get("max_replicas", 4), stage.autoscaling.get("min_replicas", 1))
     # Ray's default of one CPU each would not fit a laptop.
-    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, **stage.ray_actor_options}
+    actor: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus, **stage.ray_actor_options}
     runtime = actor.get("runtime_env", {})
     actor["runtime_env"] = runtime | {"env_vars": ENVIRONMENT | runtime.get("env_vars", {})}
     return serve.deployment(replica).options(
@@ -86,7 +89,6 @@ def _deployment(replica: type, name: str, stage: StageConfig, scaling: dict[str,
         autoscaling_config=scaling | {"min_replicas": 1, "max_replicas": max_replicas} | stage.autoscaling,
         ray_actor_options=actor,
         logging_config={"enable_access_log": False},
-        max_constructor_retry_count=2,
         health_check_period_s=2,  # This is also how soon a dead replica is replaced.
         graceful_shutdown_timeout_s=GRACEFUL_SHUTDOWN_S,
         max_surge_percent=SURGE_PERCENT,

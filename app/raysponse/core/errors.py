@@ -8,6 +8,10 @@ class StartupError(Exception):
     """The server can't start as configured. The message is one sentence for the operator."""
 
 
+class TransientStartupError(StartupError):
+    """The hub, a bucket or the store doesn't answer. A replica tries again, where any other failure ends its start."""
+
+
 class ReplicaLost(Exception):
     """A replica died or fell silent. Its work can go to another."""
 
