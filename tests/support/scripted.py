@@ -21,6 +21,7 @@ from raysponse.store.database import Database, parse_url
 from raysponse.store.encryption import Cipher
 from raysponse.store.migrate import migrate
 from support.checkpoints import CAPABLE, PLAIN, write_checkpoint
+from support.encoders import default_encoders
 from support.runner import ScriptedRunner
 from support.wire import read_events
 
@@ -60,7 +61,8 @@ class Scripted:
 
 
 @contextmanager
-def scripted_server(folder, store_url=None, keys=(), runner=None):
+def scripted_server(folder, store_url=None, keys=(), runner=None, encoders=None):
+    """Unless `encoders` names others, it has the real embedder and reranker of `support.encoders`."""
     listener, runner, started = socket.create_server(("127.0.0.1", 0)), runner or ScriptedRunner(), {}
 
     async def serve():
@@ -70,7 +72,8 @@ def scripted_server(folder, store_url=None, keys=(), runner=None):
             for name, text in TEMPLATES.items()
         ]
         await migrate(database := Database(parse_url(store_url or f"sqlite:///{folder}/store.db")))
-        service = Service(models, parse_elsewhere, Cipher(["a key for tests"]), database)
+        served_encoders = default_encoders() if encoders is None else encoders
+        service = Service(models, parse_elsewhere, Cipher(["a key for tests"]), database, encoders=served_encoders)
         service.start()
         server = uvicorn.Server(uvicorn.Config(create_app(service, tenants_by_digest(keys)), log_config=None))
         started.update(loop=asyncio.get_running_loop(), server=server, engine=engine, service=service)

@@ -12,6 +12,7 @@ from raysponse.core.limits import MAX_TOKENS_TO_COUNT
 from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.media.limits import MediaLimits
+from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
 from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel
 from raysponse.service.planning.attachments import Attachments
@@ -53,11 +54,13 @@ class Service:
         replica_wait_s: float = REPLICA_WAIT_S,
         media_limits: MediaLimits | None = None,
         mcp: McpClient | None = None,
+        encoders: Sequence[ServedEncoder] = (),
     ) -> None:
         monitor = monitor or Monitor()
         self.models = {model.name: model for model in models}
         self.database = database
         self._planner = Planner(cipher)
+        self.encoders = Encoders(encoders, self._planner.pool, monitor.encoded, partial(monitor.failed_over, "model"))
         item_store = ItemStore(database, self._planner.pool)
         self.loader = Loader(item_store, self._planner, Attachments(media_limits or MediaLimits()), mcp or McpClient())
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
@@ -72,6 +75,11 @@ class Service:
 
     def model(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""
+        if name in self.encoders.served:
+            route = "/v1/embeddings" if self.encoders.served[name].task == "embed" else "/v1/rerank"
+            raise ApiError(f"The model {name!r} generates no text. Call it at {route}.", "model", "invalid_value")
+        if not self.models:
+            raise ApiError("This server has no model that generates text.", "model", "model_not_found", 404)
         if name is None:
             return next(iter(self.models.values()))
         if name not in self.models:

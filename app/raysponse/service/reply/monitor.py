@@ -60,6 +60,10 @@ class Monitor:
             (time.monotonic() - report.arrived) * 1000,
         )
 
+    def encoded(self, model: str, tenant: str, tokens: int, seconds: float) -> None:
+        """An embedder or a reranker has answered."""
+        logger.info("encoded model=%s input=%d total_ms=%.0f", model, tokens, seconds * 1000)
+
     def failed_over(self, stage: str, model: str = "") -> None:
         logger.warning("A replica of the %s was lost, and its work goes to another.", stage)
 
