@@ -40,7 +40,9 @@ def replicas(new_store, tmp_path_factory):
 @pytest.fixture
 def url(replicas):
     """The store that `one` and `other` share, emptied."""
-    sql(replicas[0], *(f"DELETE FROM {table}" for table in (*TABLES, "apps", "encryption_keys")))
+    sql(
+        replicas[0], *(f"DELETE FROM {table}" for table in (*TABLES, "files", "file_blocks", "apps", "encryption_keys"))
+    )
     return replicas[0]
 
 

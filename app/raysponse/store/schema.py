@@ -4,7 +4,20 @@ import hashlib
 from typing import Any
 
 from pydantic_core import from_json, to_json
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, TypeDecorator, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    text,
+)
 
 FORMAT_TABLE = "raysponse_format"  # Alembic's usual one may be another program's.
 LONGEST_KEY = 200
@@ -185,4 +198,77 @@ daily_usage = Table(
     Column("cached_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
     Column("reasoning_tokens", BigInteger, nullable=False),
+)
+files = Table(
+    "files",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("tenant", Key, nullable=False),
+    Column("location", Text, nullable=False),  # Of its bytes: folder, database, or a bucket's URL.
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, index=True),
+    Column("filename", Document),  # This and the rest are NULL until its bytes are written.
+    Column("purpose", Key),
+    Column("bytes", BigInteger),
+    Index("ix_files_tenant", "tenant", "id"),
+)
+# The bytes of files whose location is the database.
+file_blocks = Table(
+    "file_blocks",
+    metadata,
+    Column("file_id", Key, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+vector_stores = Table(
+    "vector_stores",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("tenant", Key, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("last_active_at", BigInteger, nullable=False),
+    Column("lifetime_days", Integer),  # From its last activity.
+    Column("name", Document),
+    Column("description", Document),
+    Column("metadata", Document, nullable=False),
+    Column("embedder", Text, nullable=False),  # The name that it is served under.
+    Column("probe", LargeBinary),  # Its vector for a fixed text, to notice another model under that name.
+    Column("version", BigInteger, nullable=False),  # Counts the changes that a search can see.
+    Index("ix_vector_stores_tenant", "tenant", "id"),
+)
+vector_store_batches = Table(
+    "vector_store_batches",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("store_id", Key, nullable=False, index=True),
+    Column("created_at", BigInteger, nullable=False),
+    Column("is_cancelled", Boolean, nullable=False),
+)
+# Each is an entry: a file as it was attached to one vector store.
+vector_store_files = Table(
+    "vector_store_files",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("store_id", Key, nullable=False),
+    Column("file_id", Key, nullable=False, index=True),
+    Column("batch_id", Key, index=True),
+    Column("created_at", BigInteger, nullable=False),
+    Column("status", Text, nullable=False),  # One of the API's, or removed.
+    Column("attributes", Document),
+    Column("chunking", Document),
+    Column("error", Document),
+    Column("usage_bytes", BigInteger, nullable=False),
+    Column("chunk_count", Integer, nullable=False),
+    Column("epoch", Integer, nullable=False),  # Counts its indexers. Only the latest may write.
+    Column("due_at", Double, index=True),  # When it next needs an indexer or housekeeping.
+    Index("ix_vector_store_files_store", "store_id", "id"),
+)
+chunks = Table(
+    "chunks",
+    metadata,
+    Column("entry_id", Key, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("vector", LargeBinary, nullable=False),  # Little-endian float32, of length 1.
+    Column("terms", LargeBinary, nullable=False),  # The CRC-32 of each of its words, little-endian.
+    Column("text", Text, nullable=False),
 )
