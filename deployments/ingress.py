@@ -18,6 +18,7 @@ from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.formats.registry import REGISTRY
 from raysponse.media.limits import MediaLimits
+from raysponse.service.retrieval.files import Files
 from raysponse.service.service import Service
 from raysponse.service.state.retention import keep_house
 from raysponse.service.tools.mcp_client import McpClient
@@ -57,6 +58,9 @@ class IngressReplica:
         REGISTRY.load(config.plugins, installation.plugins)
         cipher = Cipher(installation.encryption_keys)
         database = await _open_store(config, installation, cipher)
+        files = Files(database, config.file_store)
+        if config.file_store:
+            await files.check()
         self._models = ServedModels(config, models)
         self._service = Service(
             self._models.all,
@@ -67,6 +71,7 @@ class IngressReplica:
             config.replica_wait_s,
             MediaLimits(**config.media.model_dump()),
             McpClient(config.mcp_servers, config.mcp_timeout_s),
+            files=files,
         )
         self._app = create_app(self._service, installation.tenants, _browser_policy(config, host))
         self._service.start()

@@ -130,6 +130,7 @@ class AppConfig(Section):
     media: MediaConfig = MediaConfig()
     plugins: list[str] = []
     store: str | None = Field(None, repr=False)
+    file_store: str | None = Field(None, pattern=r"^s3://[^/@?#]+(/[^?#]*)?$")
     retention_days: PositiveFloat | None = None
     retention_scope: Scope = "app"
     drain_s: NonNegativeFloat = 8  # `docker stop` kills after ten seconds.

@@ -11,6 +11,7 @@ from raysponse.core.errors import ApiError, stopping
 from raysponse.core.limits import MAX_TOKENS_TO_COUNT
 from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
+from raysponse.core.tasks import detach
 from raysponse.media.limits import MediaLimits
 from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
@@ -23,6 +24,7 @@ from raysponse.service.reply.answer import Pipeline
 from raysponse.service.reply.loader import Loader
 from raysponse.service.reply.monitor import Monitor
 from raysponse.service.reply.reply import Reply, ReplyContext
+from raysponse.service.retrieval.files import Files
 from raysponse.service.runs.runs import RunHandle, Runs
 from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.journal import Journal
@@ -55,10 +57,12 @@ class Service:
         media_limits: MediaLimits | None = None,
         mcp: McpClient | None = None,
         encoders: Sequence[ServedEncoder] = (),
+        files: Files | None = None,
     ) -> None:
         monitor = monitor or Monitor()
         self.models = {model.name: model for model in models}
         self.database = database
+        self.files = files or Files(database)
         self._planner = Planner(cipher)
         self.encoders = Encoders(encoders, self._planner.pool, monitor.encoded, partial(monitor.failed_over, "model"))
         item_store = ItemStore(database, self._planner.pool)
@@ -68,10 +72,12 @@ class Service:
         self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline)
         self.runs = Runs(self.replies, self.model, self.models.keys())
         self._is_draining = False
+        self._chores: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        """Begins to take over the runs of ingresses that have died. Call it once, on the event loop."""
+        """Begins background work, such as taking over the runs of dead ingresses. Call it once, on the event loop."""
         self.runs.start_taking_over()
+        self._chores = [detach(self.files.keep_purging())]
 
     def model(self, name: str | None) -> ServedModel:
         """A request that names no model gets the first."""
@@ -144,6 +150,8 @@ class Service:
     async def drain(self, timeout_s: float) -> None:
         """Stops admitting, and lets replies finish. Of those left after `timeout_s`, runs go back to the store."""
         self._is_draining = True
+        for chore in self._chores:
+            chore.cancel()
         runs_drained = asyncio.ensure_future(self.runs.drain(timeout_s))
         await self._wait_until_idle(timeout_s)
         for reply in self.replies.open_replies:

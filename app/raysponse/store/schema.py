@@ -232,7 +232,7 @@ vector_stores = Table(
     Column("description", Document),
     Column("metadata", Document, nullable=False),
     Column("embedder", Text, nullable=False),  # The name that it is served under.
-    Column("probe", LargeBinary),  # Its vector for a fixed text, to notice another model under that name.
+    Column("fingerprint", Text),  # Of the embedder that made its vectors. NULL until there are some.
     Column("version", BigInteger, nullable=False),  # Counts the changes that a search can see.
     Index("ix_vector_stores_tenant", "tenant", "id"),
 )

@@ -13,7 +13,7 @@ from raysponse.core.paging import PageQuery
 
 def sortable_ids(prefix: str, count: int) -> list[str]:
     microseconds = time.time_ns() // 1000
-    return [f"{prefix}{microseconds + number:014x}{secrets.token_hex(9)}" for number in range(count)]
+    return [f"{prefix}{microseconds + number:014x}{secrets.token_hex(10)}" for number in range(count)]
 
 
 def sortable_id(prefix: str) -> str:

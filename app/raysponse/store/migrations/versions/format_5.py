@@ -46,7 +46,7 @@ def _add_vector_stores() -> None:
         Column("description", Text),
         Column("metadata", Text, nullable=False),
         Column("embedder", Text, nullable=False),
-        Column("probe", LargeBinary),
+        Column("fingerprint", Text),
         Column("version", BigInteger, nullable=False),
     )
     op.create_index("ix_vector_stores_tenant", "vector_stores", ["tenant", "id"])
