@@ -23,8 +23,9 @@ from raysponse.core.tasks import FairPool
 from raysponse.core.wire import JsonDict
 from raysponse.service.state.persistence import ItemStore, TurnWriter
 from raysponse.store import schema
-from raysponse.store.database import Database, parse_url
+from raysponse.store.database import Database
 from raysponse.store.migrate import migrate
+from raysponse.store.url import parse_url
 
 SIZES, FILL_BATCH = (10_000, 100_000), 5_000
 TURNS, LOADS = 200, 50

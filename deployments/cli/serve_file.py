@@ -9,7 +9,7 @@ import yaml
 from raysponse.core.errors import StartupError
 from raysponse.core.source.name import ModelName
 from raysponse.core.wire import JsonDict
-from raysponse.store.database import parse_url
+from raysponse.store.url import parse_url
 
 from ..config.environment import STORE_VARIABLE
 

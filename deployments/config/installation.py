@@ -19,7 +19,7 @@ from raysponse.api.transport.auth import tenants_by_digest
 from raysponse.core.errors import StartupError
 from raysponse.formats.registry import REGISTRY, Entry
 from raysponse.store.apps import Audience
-from raysponse.store.database import parse_url
+from raysponse.store.url import parse_url
 
 from . import nodes
 from .environment import (

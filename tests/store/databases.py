@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
-from raysponse.store.database import App, Database, parse_url
+from raysponse.store.database import App, Database
+from raysponse.store.url import parse_url
 
 INITDB = shutil.which("initdb") or max(glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
 TABLES = ("responses", "conversations", "items", "runs", "events")

@@ -11,9 +11,9 @@ from sqlalchemy import inspect
 
 from raysponse.core.errors import StartupError
 from raysponse.store import runs
-from raysponse.store.database import parse_url
 from raysponse.store.migrate import SCRIPTS, migrate
 from raysponse.store.schema import FORMAT_TABLE, metadata
+from raysponse.store.url import parse_url
 from store.databases import row_counts, sql, using
 
 

@@ -17,9 +17,10 @@ from raysponse.engine.engine import Engine
 from raysponse.service.models.parser_client import parse_batch
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.service import Service
-from raysponse.store.database import Database, parse_url
+from raysponse.store.database import Database
 from raysponse.store.encryption import Cipher
 from raysponse.store.migrate import migrate
+from raysponse.store.url import parse_url
 from support.checkpoints import CAPABLE, PLAIN, write_checkpoint
 from support.encoders import default_encoders
 from support.runner import ScriptedRunner

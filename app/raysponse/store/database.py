@@ -8,27 +8,26 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from sqlalchemy import URL, delete, event, func, make_url, select
+from sqlalchemy import URL, delete, event, func, select
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from raysponse.core.errors import ApiError, StartupError, unavailable
+from raysponse.core.errors import ApiError, unavailable
 from raysponse.core.logs import log_failure, logger
 from raysponse.core.tasks import detach
 from raysponse.store.failures import DISK_FULL, is_disk_full, is_transient
 from raysponse.store.schema import commits, upgrades
 from raysponse.store.sqlite_file import SqliteFile
+from raysponse.store.url import create_postgres_engine
+from raysponse.store.url import parse_url as parse_url
 
-DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+asyncpg", "postgres": "postgresql+asyncpg"}
 OUTAGE_S = 75.0
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 1.0
 SQLITE_BUSY_S = 0.5  # Short, since a checkpoint that waits for readers holds up writers. We retry beyond it.
-POSTGRES_CONNECT_S = 10
 POSTGRES_STATEMENT_S = 30
 POSTGRES_IDLE_S = 10  # Within a transaction. A frozen or vanished ingress then loses its locks.
 POSTGRES_LOCK_S = 5
@@ -50,19 +49,6 @@ RECORD_COMMIT = (
 P = ParamSpec("P")
 T = TypeVar("T")
 Work = Callable[Concatenate[AsyncConnection, P], Awaitable[T]]
-
-
-def parse_url(text: str) -> URL:
-    try:
-        url = make_url(text)
-        url = url.set(drivername=DRIVERS[url.get_backend_name()])
-    except (ArgumentError, KeyError, ValueError):
-        raise StartupError("The store must be a URL like sqlite:///PATH or postgresql://USER@HOST/NAME.") from None
-    if url.get_backend_name() != "sqlite":
-        return url.set(query={"ssl" if key == "sslmode" else key: value for key, value in url.query.items()})
-    if url.database in (None, "", ":memory:"):
-        raise StartupError("A SQLite store needs a file: sqlite:///PATH.")
-    return url.set(database=str(Path(str(url.database)).expanduser().absolute()))
 
 
 @dataclass(frozen=True)
@@ -275,11 +261,10 @@ class Database:
 
 
 def _create_engine(url: URL, app: App) -> AsyncEngine:
-    create = partial(create_async_engine, url, hide_parameters=True, execution_options={"app_id": app.id})
+    options: dict[str, Any] = {"hide_parameters": True, "execution_options": {"app_id": app.id}}
     if url.get_backend_name() != "sqlite":
-        timeouts = {"timeout": POSTGRES_CONNECT_S, "command_timeout": POSTGRES_STATEMENT_S}
-        return create(pool_pre_ping=True, connect_args=timeouts)
-    engine = create(connect_args={"timeout": SQLITE_BUSY_S})
+        return create_postgres_engine(url, POSTGRES_STATEMENT_S, pool_pre_ping=True, **options)
+    engine = create_async_engine(url, connect_args={"timeout": SQLITE_BUSY_S}, **options)
     event.listen(engine.sync_engine, "connect", _set_up_sqlite)
     return engine
 

@@ -14,10 +14,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from raysponse.core.errors import StartupError
 from raysponse.core.logs import logger
-from raysponse.store.database import POSTGRES_CONNECT_S, Database
+from raysponse.store.database import Database
 from raysponse.store.failures import DISK_FULL, describe
 from raysponse.store.schema import FORMAT_TABLE
 from raysponse.store.sqlite_file import SqliteFile
+from raysponse.store.url import create_postgres_engine
 
 LOCK = 0x7261797370  # Any number, as long as every release uses the same.
 LOCK_WAIT_S = 600  # Another replica may be migrating a large store.
@@ -37,7 +38,7 @@ async def migrate(database: Database) -> None:
 
 async def _migrate_postgres(database: Database) -> None:
     # An engine of its own, since these statements may take longer than a request's.
-    engine = create_async_engine(database.url, poolclass=NullPool, connect_args={"timeout": POSTGRES_CONNECT_S})
+    engine = create_postgres_engine(database.url, poolclass=NullPool)
     async with engine.begin() as db:
         await db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOCK})")
         await db.run_sync(_upgrade)
