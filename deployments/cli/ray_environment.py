@@ -27,6 +27,7 @@ def local_ray_environment(home: Path | None = None) -> dict[str, str]:
     # Only this file in its home stops Ray's head from asking the cloud metadata addresses who it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     overridable = {
+        "RAY_AUTH_SKIP_METRICS": "1",  # Else Prometheus would need the token, which also runs code.
         **SERVE_TUNING,
         "PYTHONWARNINGS": "ignore:This API is deprecated",  # Ray warns of its own calls.
         "REPORTER_UPDATE_INTERVAL_MS": "15000",  # The dashboard's survey of every process.
