@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 KERNELS = $(shell find app -name '*.c' -o -name '*.h')
 
-.PHONY: serve test test-arm test-clients lint bench soak install
+.PHONY: serve test test-arm test-clients test-cluster lint bench soak install
 
 serve: install
 	$(BIN)/raysponse serve --config serve_config.yaml
@@ -23,6 +23,10 @@ test-arm: install
 
 test-clients: install .venv-clients/installed examples/node_modules/.installed
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# Needs root. In namespaces of its own, its hosts reach nothing else, and nothing that it starts outlives it.
+test-cluster: install
+	unshare --net --pid --mount-proc --fork --kill-child $(BIN)/pytest -s -v tests/cluster $(ARGS)
 
 # import-linter can't follow an editable install's folder mapping, so it reads a copy laid out as the wheel is.
 lint: install
