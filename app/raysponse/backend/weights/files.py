@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from raysponse.core.errors import StartupError
+from raysponse.core.progress import PROGRESS
 
 _DTYPES = {
     "F64": torch.float64,
@@ -64,6 +65,7 @@ class FileTensor:
             raise StartupError(f"{self.file} can't be read ({error}).") from None
         if count != len(data):
             raise StartupError(f"{self.file} is truncated or damaged, so download it again.")
+        PROGRESS.advance(count)
         return data.view(dtype).view(end - start, self.width)
 
     def whole(self) -> torch.Tensor:

@@ -13,6 +13,7 @@ from raysponse.backend.weights.gguf.blocks import FLOAT_TYPES, Bytes, as_q8_0, u
 from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix, as_floats
 from raysponse.core.errors import StartupError
 from raysponse.core.gguf.header import GgufTensor
+from raysponse.core.progress import PROGRESS
 
 Order = NDArray[np.int64]
 
@@ -39,6 +40,7 @@ class Piece:
             stream.seek(self.tensor.offset + first * row_bytes)
             if stream.readinto(data.data) != data.size:
                 raise StartupError(f"{self.tensor.file} is truncated, so download it again.")
+        PROGRESS.advance(data.size)
         return data if isinstance(rows, range) else data[rows - first]
 
 
