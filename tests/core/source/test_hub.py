@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
-from raysponse.core.errors import StartupError
+from raysponse.core.errors import StartupError, TransientStartupError
+from raysponse.core.progress import PROGRESS
 from raysponse.core.source.model_source import ModelSource
 from support.gguf_files import BYTE_LEVEL, llama_tensors, write_gguf
 
@@ -29,7 +30,9 @@ class Hub(BaseHTTPRequestHandler):
         folder = self.server.root / repository
         files = {file.name: file.stat().st_size for file in folder.glob("*")}
         entries = [{"type": "file", "path": name, "size": size, "oid": name} for name, size in files.items()]
-        if not files:
+        if self.server.is_down:
+            self.send(503, b"")
+        elif not files:
             self.send(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif rest.startswith("resolve/"):
             self.send_file((folder / rest.split("/", 2)[2]).read_bytes())
@@ -70,6 +73,7 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root = tmp_path / "repositories"
     server.sent = 0
+    server.is_down = False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": endpoint,
@@ -128,5 +132,21 @@ def test_an_adapter_on_the_hub_brings_its_base_and_has_one_fingerprint_with_weig
 
 
 def test_an_unknown_repository_is_named(hub):
-    with pytest.raises(StartupError, match="maker/none is neither a folder nor a model that Hugging Face offers"):
+    with pytest.raises(
+        StartupError, match="maker/none is neither a folder nor a model that Hugging Face offers"
+    ) as refusal:
         ModelSource.fetch("maker/none:Q8_0", weights=False)
+    assert refusal.type is StartupError
+
+
+def test_an_outage_is_worth_another_try_which_reports_its_progress(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    (repository(hub, "maker/m", config={}, tokenizer={}) / "model.safetensors").write_bytes(b"weights")
+    for weights in (False, True):  # An ingress on the same node has the other files by the second time.
+        hub.is_down = True
+        with pytest.raises(TransientStartupError, match="maker/m"):
+            ModelSource.fetch("maker/m", weights=weights)
+        hub.is_down = False
+        PROGRESS.begin("downloading")
+        assert ModelSource.fetch("maker/m", weights=weights).has_weights is weights
+        assert PROGRESS.share == 1

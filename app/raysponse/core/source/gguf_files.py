@@ -1,13 +1,14 @@
-"""Finds the files of a GGUF model, on this machine or on the hub, and reads their headers."""
+"""Finds the files of a GGUF model, on this machine or in a repository, and reads their headers."""
 
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from raysponse.core.errors import StartupError
 from raysponse.core.gguf.names import choose, part_names
-from raysponse.core.source import hub
 from raysponse.core.source.files import refuse_lfs_pointer
+from raysponse.core.source.repository import Repository
 
 if TYPE_CHECKING:
     from raysponse.core.gguf.model import Description, GgufModel, Open
@@ -28,16 +29,16 @@ def from_folder(folder: Path, quant: str | None) -> FoundGguf:
     return _read(str(folder), [folder / name for name in choose(str(folder), names_in(folder), quant)])
 
 
-def from_hub(repository: hub.Repository, revision: str | None, quant: str | None, weights: bool) -> FoundGguf:
+def from_repository(repository: Repository, quant: str | None, weights: bool) -> FoundGguf:
     """Without `weights`, only the start of each file is fetched."""
     names = choose(repository.name, repository.files, quant)
     if weights:
-        snapshot = hub.download_files(repository.name, revision, names)
+        snapshot = repository.download([glob.escape(name) for name in names])
         return _read(repository.name, [snapshot / name for name in names], snapshot.name)
     downloaded = [file for file in map(repository.downloaded, names) if file]
     if len(downloaded) == len(names):
         return _read(repository.name, downloaded, repository.commit)
-    remote = {Path("hf:", repository.name, name): name for name in names}
+    remote = {Path("remote:", repository.name, name): name for name in names}
     for file, name in remote.items():
         if name not in repository.files:
             raise _missing(file)

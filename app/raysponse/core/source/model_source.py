@@ -1,4 +1,4 @@
-"""A model's files, from a folder or the hub: its config, its tokenizer and where its weights are. No torch."""
+"""A model's files, from a folder or a repository: its config, its tokenizer and where its weights are. No torch."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -20,16 +20,17 @@ from raysponse.core.model_config import (
     stated_context_length,
     text_config_with_defaults,
 )
-from raysponse.core.source import gguf_files, hub
+from raysponse.core.source import gguf_files
 from raysponse.core.source.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter, overlay
 from raysponse.core.source.cache import cached_folder, links_to
 from raysponse.core.source.files import read_json, refuse_lfs_pointer
 from raysponse.core.source.name import ModelName
+from raysponse.core.source.repository import look_up
 
 if TYPE_CHECKING:
     from raysponse.core.gguf.model import GgufModel
 
-# The hub matches these against whole paths, so they bring additional_chat_templates/ too.
+# A repository matches these against whole paths, so they bring additional_chat_templates/ too.
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
 WEIGHT_FILES = "*.safetensors"
 OTHER_COPIES = ["original/*", "metal/*", "onnx/*", "openvino/*", "consolidated*"]
@@ -57,14 +58,14 @@ class ModelSource:
     """A model's folder. Whatever is wrong with a file is raised as a StartupError that names it."""
 
     folder: Path
-    commit: str | None = None  # The hub snapshot's commit hash. A local folder has none. An adapter has its own.
+    commit: str | None = None  # The download's commit hash. A local folder has none. An adapter has its own.
     adapter: Path | None = None  # The folder of a PEFT adapter, whose weights go on top of these.
     gguf: "GgufModel | None" = field(default=None, compare=False, repr=False)  # Then `folder` only describes it.
     base_commit: str | None = None  # That of an adapter's base.
 
     @classmethod
     def fetch(cls, model: str, revision: str | None = None, *, weights: bool) -> "ModelSource":
-        """Opens a folder or a GGUF file, or downloads from the hub, and checks that the files are there."""
+        """Opens a folder or a GGUF file, or downloads them, and checks that the files are there."""
         source = _locate(model, revision, weights)
         if source.adapter:
             source = _with_base(model, source.adapter, source.commit, weights)
@@ -260,16 +261,16 @@ def _locate(model: str, revision: str | None, weights: bool) -> ModelSource:
     if is_gguf(place) and place.count("/") != 1:  # A repository's name may end so too.
         raise StartupError(f"There is no file {place}.")
 
-    repository = hub.Repository.look_up(place, revision)
+    repository = look_up(place, revision)
     if not quant and is_adapter(repository.files):
         patterns = [*DESCRIPTION_FILES, ADAPTER_WEIGHTS] if weights else DESCRIPTION_FILES
-        snapshot = hub.download(place, revision, patterns, ignored=["checkpoint-*"])
+        snapshot = repository.download(patterns, ignored=["checkpoint-*"])
         return ModelSource(snapshot, snapshot.name, adapter=snapshot)
     has_safetensors = any(fnmatch(name, WEIGHT_FILES) for name in repository.files)
     if quant or (not has_safetensors and model_names(repository.files)):
-        return _from_gguf(gguf_files.from_hub(repository, revision, quant, weights))
+        return _from_gguf(gguf_files.from_repository(repository, quant, weights))
     patterns = [*DESCRIPTION_FILES, WEIGHT_FILES] if weights else DESCRIPTION_FILES
-    snapshot = hub.download(place, revision, patterns, OTHER_COPIES)
+    snapshot = repository.download(patterns, OTHER_COPIES)
     return _from_folder(snapshot, snapshot.name)
 
 
