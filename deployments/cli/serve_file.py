@@ -17,15 +17,27 @@ IMPORT_PATH = "raysponse.deployments.graph:build"
 
 
 def load(file: Path) -> JsonDict:
+    """A Serve config, or the one that a KubeRay manifest holds."""
     try:
-        document = yaml.safe_load(file.read_bytes())
+        documents = [document for document in yaml.safe_load_all(file.read_bytes()) if document is not None]
+        documents = [yaml.safe_load(text) for text in _embedded_configs(documents)] or documents
     except OSError as error:
         raise StartupError(f"{file} can't be read: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}.") from None
-    if not isinstance(document, dict):
+    if len(documents) > 1:
+        raise StartupError(
+            f"{file} has {len(documents)} documents, and should have one Serve config or one RayService."
+        )
+    if not (documents and isinstance(documents[0], dict)):
         raise StartupError(f"{file} is not a mapping, with the key `applications`.")
-    return document
+    return documents[0]
+
+
+def _embedded_configs(documents: list[object]) -> list[str]:
+    services = [document for document in _mappings(documents) if document.get("kind") == "RayService"]
+    specs = _mappings([service.get("spec") for service in services])
+    return [str(spec["serveConfigV2"]) for spec in specs if spec.get("serveConfigV2")]
 
 
 def for_model(model: str, replicas: int = 1, quantize: str | None = None) -> JsonDict:
