@@ -28,7 +28,15 @@ def plan_steps(forward: Forward, vocabulary: int, sequences: int, new: int, cach
     prompts = [random.Random(key).choices(range(vocabulary), k=total) for key in range(sequences)]
     return [
         [
-            Span(key, Job(prompt, 1), prompt, start, min(start + chunk, total), range(key * blocks, (key + 1) * blocks))
+            Span(
+                key,
+                Job(prompt, 1),
+                prompt,
+                start,
+                min(start + chunk, total),
+                range(key * blocks, (key + 1) * blocks),
+                state=key,
+            )
             for key, prompt in enumerate(prompts)
         ]
         for start in range(cached, total, chunk)

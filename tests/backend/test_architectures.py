@@ -105,7 +105,7 @@ def assert_gives_own_logits(forward, model, **schedule):
 def test_known_layers_are_paged(model_type, tmp_path):
     model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type])
     forward, path = load(model, tmp_path)
-    assert (path, forward.capacity.shares_blocks) == ("the paged path (cpu, float32)", model_type not in HYBRID)
+    assert (path, forward.capacity.shares_blocks) == ("the paged path (cpu, float32)", True)
     assert_gives_own_logits(forward, model)
 
 
@@ -165,12 +165,14 @@ def test_states_are_paid_for_from_the_cache():
     state_bytes = 2 * (3 * 56 + 4 * 8 * 6) * 4
     block_bytes = 16 * 2 * 2 * 32 * 4
     blocks = (2**15 - 5 * state_bytes) // block_bytes
-    assert capacity == Capacity(16, blocks, 512, 16 * blocks, shares_blocks=False, state_count=5)
+    assert capacity == Capacity(16, blocks, 512, 16 * blocks, state_count=5)
 
 
 def test_more_sequences_than_states_write_the_model_s_own_tokens():
     model = tiny_model("qwen3_5_text", **DELTA_NET)
-    runner = ModelRunner(paged_forward(model, EngineOptions(cache_gib=0.01, max_sequences=2, step_tokens=8)), 1)
+    forward = paged_forward(model, EngineOptions(cache_gib=0.01, step_tokens=8))
+    forward.capacity = replace(forward.capacity, state_count=2)
+    runner = ModelRunner(forward, 1)
     tokenizer = Tokenizer(WordLevel({f"t{token}": token for token in range(VOCABULARY)}, "t0"))
     scheduler = Scheduler(runner, max_sequences=8)
     prompts = [(list(range(3, 23)), "a"), ([30, 31], "a"), (list(range(3, 24)), "b"), ([40], "a")]

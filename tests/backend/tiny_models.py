@@ -69,11 +69,12 @@ def drive(forward, prompt_lengths=(3, 21, 20, 70), chunk=13, steps=10):
                 forward.release(key)
                 computed[key] = 0
             blocks[0], blocks[1] = blocks[1], blocks[0]
+        ends = [min(start + chunk, len(own)) for start, own in zip(computed, tokens, strict=True)]
         spans = [
-            Span(key, job, tokens[key], computed[key], min(computed[key] + chunk, len(tokens[key])), blocks[key])
+            Span(key, job, tokens[key], computed[key], ends[key], blocks[key], state=key)
             for key, job in enumerate(jobs)
         ]
-        computed = [span.end for span in spans]
+        computed = ends
         for span, logits in zip([span for span in spans if span.samples], forward.logits(spans), strict=True):
             yield list(span.tokens), logits
             tokens[span.key].append(rng.randrange(3, VOCABULARY))

@@ -29,6 +29,7 @@ def expected(job):
 
 class Bench:
     drafter = None
+    pages = {}
 
     def __init__(self, block_count=64, step_tokens=16, max_sequences=8):
         self.capacity = Capacity(4, block_count, step_tokens, context_tokens=4 * block_count)
@@ -89,7 +90,7 @@ def test_output_survives_batching_sharing_chunking_preemption_and_departures(see
     bench.finish()
     stayed = [key for key in range(20) if key not in departed]
     assert [bench.outputs[key] for key in stayed] == [expected(jobs[key]) for key in stayed]
-    assert bench.scheduler.pool.free == bench.capacity.block_count
+    assert bench.scheduler.stats.cache_use == 0
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

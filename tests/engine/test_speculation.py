@@ -57,6 +57,8 @@ class SlippingDrafter:
 class Bench:
     """Says what it said `PERIOD` tokens ago, but for a share of `slips`."""
 
+    pages = {}
+
     def __init__(
         self, slips=0.1, block_count=200, step_tokens=64, speculate=True, wait_s=60, draft_slips=None, **capabilities
     ):
@@ -65,18 +67,26 @@ class Bench:
         self.scheduler = Scheduler(self, 8, speculate, GrammarPool(wait_s))
         self.stepper = Stepper(self, self.scheduler)
         self.slips, self.cache, self.outputs = slips, {}, []
-        self.steps = self.guessed = self.carried = 0
+        self.steps = self.guessed = self.carried = self.late = 0
 
     def start(self, spans, after=None):
-        assert 0 < sum(span.end - span.start for span in spans) <= self.capacity.step_tokens
+        assert spans and sum(span.end - span.start for span in spans) <= self.capacity.step_tokens
         self.steps += 1
         self.guessed += sum(span.draft_count for span in spans)
         self.carried += bool(after)
         for span in spans:
             for p in range(span.start, span.end):
-                self.cache[span.blocks[p // 4], p % 4] = after.tokens[span.key] if after else span.tokens[p]
-        drawn = [(draw.key, self.draw(draw)) for span in spans for draw in span.draws()]
-        return SimpleNamespace(tokens={key: one.token for key, one in drawn}, result=lambda: [one for _, one in drawn])
+                self.cache[span.blocks[p // 4], p % 4] = after.tokens[span.key] if span.is_carried else span.tokens[p]
+        pending = SimpleNamespace()
+
+        def draw(late):
+            self.late += len(late)
+            drawn = [(each.key, self.draw(each)) for span in spans for each in span.draws()]
+            pending.tokens = {key: one.token for key, one in drawn if key not in late}
+            pending.result = lambda: [one for _, one in drawn]
+
+        pending.draw = draw
+        return pending
 
     def draw(self, span):
         seen = [self.cache[span.blocks[p // 4], p % 4] for p in range(span.end)]
@@ -121,6 +131,7 @@ def tokens_of(output):
         {"overlaps_steps": True},
         {"free_rows": 3, "overlaps_steps": True},
         {"free_rows": 32, "wait_s": -60},  # No mask is waited for.
+        {"overlaps_steps": True, "wait_s": -60},
     ],
 )
 def test_output_is_the_same_through_stops_grammars_preemption_departures_and_reuse(capabilities):
@@ -146,7 +157,7 @@ def test_output_is_the_same_through_stops_grammars_preemption_departures_and_reu
                 bench.scheduler.remove(key)
         outputs, stayed = bench.finish(), [key for key in range(10) if key not in departed]
         assert [outputs[key] for key in stayed] == [plain_output(jobs[key]) for key in stayed]
-        assert bench.scheduler.pool.free == bench.capacity.block_count
+        assert bench.scheduler.stats.cache_use == 0
         guessed, carried = guessed + bench.guessed, carried + bench.carried
     assert (guessed > 100, carried > 100) == ("free_rows" in capabilities, "overlaps_steps" in capabilities)
 
@@ -189,10 +200,15 @@ def test_a_drafter_is_left_out_of_a_full_batch_and_where_the_text_repeats():
     assert (full.drafter.passes, repeating.drafter.passes) == (0, 0)
 
 
-def test_a_sequence_that_reads_its_last_token_is_not_run_ahead():
-    bench = Bench(overlaps_steps=True)
-    bench.finish(Job(LETTERS, 9), Job(LETTERS[1:], 9, Sampling(presence_penalty=1)))
-    assert (bench.steps, bench.carried) == (9, 0)
+def test_every_step_overlaps_under_budgets_grammars_penalties_and_arrivals():
+    jobs = [Job(LETTERS[start:], 25, constraints=control) for start, control in enumerate(CONTROLS)]
+    jobs.append(Job(LETTERS[5:], 25, Sampling(presence_penalty=1, mirostat_mode=2)))
+    bench = Bench(slips=0, overlaps_steps=True)
+    for job in jobs:
+        bench.add(job)
+        bench.step()
+    assert bench.finish() == [plain_output(job, slips=0) for job in jobs]
+    assert (bench.carried, bench.late) == (bench.steps - 1, 0)
 
 
 def test_reasoning_without_a_limit_costs_no_mask_and_no_overlap():

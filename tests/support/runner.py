@@ -19,6 +19,9 @@ class Completed:
 
     sampled: list[Sampled]
 
+    def draw(self, late=()):
+        pass
+
     def result(self) -> list[Sampled]:
         return self.sampled
 
@@ -28,6 +31,7 @@ class FakeRunner:
 
     media = None
     drafter = None
+    pages = {}
     vocabulary_size = 1 << 16
 
     def start(self, spans, after=None):

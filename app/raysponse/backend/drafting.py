@@ -19,7 +19,7 @@ from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.core.source.model_source import ModelSource
-from raysponse.engine.interface import ExtendedTokens, Span
+from raysponse.engine.interface import ExtendedTokens, PageKind, Span
 
 CPU = torch.device("cpu")
 # A pass is bound by the bytes that it reads, so other work is counted in those too.
@@ -61,6 +61,10 @@ class ModelDrafter:
         if self._has_own_cache:
             unsampled = [replace(span, tokens=ExtendedTokens(span.tokens, [0]), scored=0) for span in spans]
             self._draft.logits(self._readable(unsampled))
+
+    def own_blocks(self) -> list[torch.Tensor]:
+        """A separate model's cache, which moves with the target's."""
+        return self._draft.storage()[PageKind.BLOCK] if self._has_own_cache else []
 
     def _readable(self, spans: list[Span]) -> list[Span]:
         """Relatives pad their vocabularies to different sizes."""

@@ -12,6 +12,7 @@ import transformers
 
 from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
+from raysponse.backend.model.pages import Storage
 from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.core.engine_options import EngineOptions
 from raysponse.engine.interface import Capacity, Span
@@ -74,6 +75,9 @@ class SafeForward:
         if not rows:
             return torch.empty(0, self._vocabulary_size, device=self._model.device)
         return torch.cat(rows).float()
+
+    def storage(self) -> Storage:
+        return {}
 
     def release(self, key: int) -> None:
         self._sequences.pop(key, None)

@@ -109,6 +109,8 @@ class Job:
     scores_prompt: bool = False  # Asks for the logprobs of the prompt's tokens too. `max_tokens` may then be 0.
     media: tuple[Medium, ...] = ()  # In the prompt's order.
     adapter: str = ""  # The name of a LoRA adapter of the model.
+    is_batch: bool = False  # Nobody waits for it, so it runs on what the others leave.
+    is_stored: bool = False  # Whether what is computed for it may be written to a disk.
     cache_key: str = ""  # Jobs that share one go to the same replica.
     # What it was planned for. A replica with other files, or a shorter context, doesn't run it.
     fingerprint: str = ""

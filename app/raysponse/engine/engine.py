@@ -14,8 +14,9 @@ from tokenizers import Tokenizer
 from raysponse.core.errors import ReplicaLost, server_error
 from raysponse.core.job import Accepted, Chunk, Job
 from raysponse.core.logs import log_failure
+from raysponse.engine.cache.tiers import Tiers
 from raysponse.engine.constraints import ConstraintFactory, GrammarPool
-from raysponse.engine.interface import EngineStats, Pending, Runner, Span
+from raysponse.engine.interface import EngineStats, Pending, PlacedMedium, Runner, Span
 from raysponse.engine.mailbox import Mailbox
 from raysponse.engine.media_encoding import MediaEncoder
 from raysponse.engine.output import check_job
@@ -26,7 +27,11 @@ MAX_FAILURES_IN_A_ROW = 8  # After some CUDA errors every step fails, until the 
 
 
 class Stepper:
-    """Runs one step: plan, forward pass, commit. If a step fails, it finds the sequence that is to blame."""
+    """Runs one step: plan, forward pass, draw, commit. If a step fails, it finds the sequence that is to blame.
+
+    On a GPU the next forward pass starts before the commit, and takes the drawn tokens on the device. Only its draw
+    needs them on the host, so masks, penalties and text are all computed while that pass runs.
+    """
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner = runner
@@ -40,29 +45,33 @@ class Stepper:
         self._started = None
         if not spans:
             return self._scheduler.wait_for_masks()
+        following: list[Span] = []
         try:
-            pending = pending or self._runner.start(spans)
+            pending = pending or self._start(spans)
+            pending.draw(late=self._scheduler.complete(spans))
             if self._runner.capacity.overlaps_steps:
-                self._start_next(spans, pending)
+                following = self._scheduler.plan_ahead(spans)
+            if following:
+                self._started = (following, self._start(following, after=pending))
             outputs = self._scheduler.commit(spans, pending.result())
         except Exception as error:
             log_failure("A step failed", error)
-            return self._recover(spans)
+            return self._recover({span.key for span in spans + following})
         self.failures_in_a_row = 0
         return outputs
 
-    def _start_next(self, spans: list[Span], pending: Pending) -> None:
-        following = self._scheduler.plan_ahead(spans)
-        if following:
-            self._started = (following, self._runner.start(following, after=pending))
+    def _start(self, spans: list[Span], after: Pending | None = None) -> Pending:
+        pending = self._runner.start(spans, after)
+        self._scheduler.start(spans)
+        return pending
 
-    def _recover(self, spans: list[Span]) -> dict[int, Exception]:
+    def _recover(self, keys: set[int]) -> dict[int, Exception]:
         self.failures_in_a_row += 1
-        self._started = None  # It holds no other sequence than these.
-        if len(spans) > 1:
-            self._scheduler.quarantine([span.key for span in spans])
+        self._started = None
+        if len(keys) > 1:
+            self._scheduler.quarantine(keys)
             return {}
-        key = spans[0].key
+        [key] = keys
         self._scheduler.remove(key)
         may_be_our_fault = self.failures_in_a_row > 1
         return {key: ReplicaLost() if may_be_our_fault else server_error("The model failed.")}
@@ -74,13 +83,22 @@ class Engine:
     Make it, and call it, on one event loop. Only its own thread touches the scheduler and the runner.
     """
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, max_sequences: int, *, speculate: bool = True) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        max_sequences: int,
+        *,
+        speculate: bool = True,
+        tiers: Tiers | None = None,
+    ) -> None:
         self._runner = runner
         self._tokenizer = tokenizer
         self._constraints = ConstraintFactory(tokenizer)
         self._grammars = GrammarPool()
         self.context_tokens = runner.capacity.context_tokens
-        self.scheduler = Scheduler(runner, max_sequences, speculate, self._grammars)
+        self.scheduler = Scheduler(runner, max_sequences, speculate, self._grammars, tiers)
+        self._tiers = tiers
         self._stepper = Stepper(runner, self.scheduler)
         self._media = MediaEncoder(runner.media, self.context_tokens)
         self._keys = itertools.count()
@@ -105,6 +123,8 @@ class Engine:
         self._thread.join()
         self._grammars.close()
         self._media.close()
+        if self._tiers:
+            self._tiers.wait()
 
     async def generate(self, job: Job) -> AsyncGenerator[Accepted | Chunk, None]:
         """Accepted, and then chunks up to one with a finish. Closing it ends the work."""
@@ -114,13 +134,13 @@ class Engine:
         sequence = Sequence(next(self._keys), job, self._tokenizer, self._runner.capacity, constraint, media)
         mailbox = Mailbox()
         self._mailboxes[sequence.key] = mailbox
-        if not media:
+        is_ready = not (media or self.scheduler.cache.has_folder)
+        if is_ready:
             self._commands.put(sequence)
         try:
             yield Accepted(len(job.prompt))
-            if media:
-                cached_tokens = self.scheduler.cache.cached_tokens(sequence.placement, sequence.first_logit_position)
-                await self._media.encode(job.tenant, media, cached_tokens)
+            if not is_ready:
+                await self._prepare(sequence, media)
                 self._commands.put(sequence)
             async with aclosing(mailbox.stream(self._mailboxes)) as chunks:
                 async for chunk in chunks:
@@ -128,6 +148,15 @@ class Engine:
         finally:
             del self._mailboxes[sequence.key]
             self._commands.put(sequence.key)
+
+    async def _prepare(self, sequence: Sequence, media: tuple[PlacedMedium, ...]) -> None:
+        """Does the slow work that a sequence needs before its first step."""
+        cache = self.scheduler.cache
+        end = sequence.first_logit_position
+        if cache.has_folder:
+            await asyncio.to_thread(cache.fetch, sequence.placement, end)
+        if media:
+            await self._media.encode(sequence.job.tenant, media, cache.cached_tokens(sequence.placement, end))
 
     def _deliver(self, outputs: Mapping[int, Chunk | Exception]) -> None:
         for key, output in outputs.items():

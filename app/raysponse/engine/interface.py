@@ -1,8 +1,12 @@
 """The `Runner`, which holds the weights, and the types that pass between it and the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Protocol, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from raysponse.core.job import Job, Logprobs, Medium
 
@@ -18,9 +22,37 @@ class Capacity:
     shares_blocks: bool = True  # False where state lives outside the blocks, which then only ration memory.
     free_rows: int = 0  # About how many tokens a step computes in the time of one. At 0, nothing is drafted.
     overlaps_steps: bool = False  # Whether a step is worth starting before the one before it has ended.
-    # How many sequences may hold a recurrent state at once, or 0 for a model that has none. A state stands for a whole
-    # sequence and can't be wound back, so such a model shares no blocks and has no free rows.
+    # How many recurrent states there is room for, or 0 for a model that has none. A running sequence holds one, and
+    # the rest keep snapshots of prefixes. A state can't be wound back, so such a model has no free rows.
     state_count: int = 0
+    # Layers that see only the last `window_tokens` positions have blocks of their own, which are freed as they pass.
+    window_tokens: int = 0
+    window_block_count: int = 0
+
+
+class PageKind(Enum):
+    """What a cache is made of. A page is one of these, across all the layers that keep such."""
+
+    BLOCK = "block"
+    WINDOW_BLOCK = "window block"
+    STATE = "state"
+
+
+PageContent = NDArray[np.uint8]
+
+
+class Pages(Protocol):
+    """The memory of a runner's pages of one kind, by index. Each call takes effect after the steps started so far."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def read(self, indices: Sequence[int]) -> Callable[[], list[PageContent]]:
+        """Begins a copy to the host. Any thread may call the result, which waits for it."""
+
+    def write(self, indices: Sequence[int], contents: Sequence[PageContent]) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +66,7 @@ class PlacedMedium:
     encoded: object = None  # The runner's own.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Compute `tokens[start:end]` of one sequence, whose first `start` positions are in the cache already.
 
@@ -53,6 +85,9 @@ class Span:
     draft_masks: Sequence[bytes | None] = ()  # The mask that follows each draft token.
     media: Sequence[PlacedMedium] = ()
     scored: int = 0  # How many positions score the prompt token after them. They are the last, but for one that draws.
+    is_carried: bool = False  # Its one token is a stand-in, as are its mask and `mu`, until it is time to draw.
+    state: int = 0  # The slot of its recurrent state. A span that starts at 0 clears it first.
+    window_blocks: Sequence[int] = ()  # As `blocks`. Those that the window has passed may be another's by now.
 
     @property
     def samples(self) -> bool:
@@ -100,7 +135,7 @@ class ExtendedTokens(Sequence[int]):
         return [*known, *extra]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sampled:
     """A token that was drawn, or one of the prompt that was scored."""
 
@@ -126,7 +161,14 @@ class MediaStep(Protocol):
 
 
 class Pending(Protocol):
-    """A step that has been started."""
+    """A step whose forward pass has been started."""
+
+    def draw(self, late: Collection[int] = ()) -> None:
+        """Begins to sample. Call it once, when the carried spans have been completed.
+
+        The keys in `late` have no mask yet, so their draws mean nothing. Their logits are kept for a later span, which
+        has no tokens to compute.
+        """
 
     def result(self) -> list[Sampled]:
         """Waits for this step, and not for one that was started after it.
@@ -162,11 +204,15 @@ class Runner(Protocol):
     @property
     def drafter(self) -> Drafter | None: ...
 
+    @property
+    def pages(self) -> Mapping[PageKind, Pages]:
+        """Empty if the cache is not made of pages."""
+
     def start(self, spans: Sequence[Span], after: Pending | None = None) -> Pending:
         """Begins one forward pass.
 
-        `after` is given only with `overlaps_steps`. Each span then has one token, a stand-in for what that step draws
-        for the same key.
+        `after` is given only with `overlaps_steps`, and its draws have begun. A span that `is_carried` then computes
+        the token that that step draws for the same key.
         """
 
     def release(self, key: int) -> None:

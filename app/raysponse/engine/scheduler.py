@@ -10,13 +10,15 @@ from functools import partial
 from raysponse.core.errors import ApiError, server_error
 from raysponse.core.job import Chunk
 from raysponse.core.logs import log_failure
-from raysponse.engine.cache import BlockPool, CacheManager
+from raysponse.engine.cache.manager import CacheManager
+from raysponse.engine.cache.tiers import Tiers
 from raysponse.engine.constraints import GrammarPool, Lane
 from raysponse.engine.interface import EngineStats, Runner, Sampled, Span
 from raysponse.engine.sequence import Sequence, Status
 from raysponse.engine.speculation import OVERLAP_GAIN, Allotment, DrafterPolicy, allot_drafts
 
 MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
+BATCH_STEP_SHARE = 8  # Batch jobs' prompts get one in so many of a step's tokens, so that an arrival waits little.
 
 Outputs = dict[int, Chunk | ApiError]  # By key.
 
@@ -27,19 +29,27 @@ class _Step:
 
     prefill_budget: int
     scoring_budget: int
+    batch_budget: int  # What batch jobs may take of the budget for prompts.
+    is_ahead: bool  # Whether another step is running.
     spans: list[Span] = field(default_factory=list)
-    underway: set[bytes] = field(default_factory=set)  # The hashes of the blocks that it fills.
+    underway: set[bytes] = field(default_factory=set)  # The hashes of the blocks that prompts are filling.
 
 
 class Scheduler:
     """Plans steps and commits their results. Decodes go first, and prompts share the tokens that are left.
 
-    The queue has each tenant's oldest sequence, then each one's second oldest, and so on. A sequence that lacks room
-    in the cache preempts those behind it. One whose grammar has not yet given its next mask sits the step out.
+    The queue has each tenant's oldest sequence, then each one's second oldest, and so on, with batch jobs last. A
+    sequence that lacks room in the cache preempts those behind it. One whose grammar has not yet given its next mask
+    sits the step out.
     """
 
     def __init__(
-        self, runner: Runner, max_sequences: int, speculate: bool = True, grammars: GrammarPool | None = None
+        self,
+        runner: Runner,
+        max_sequences: int,
+        speculate: bool = True,
+        grammars: GrammarPool | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
         capacity = runner.capacity
         self._runner = runner
@@ -49,8 +59,7 @@ class Scheduler:
         self._drafting = runner.drafter and DrafterPolicy(runner.drafter, capacity.free_rows)
         self._drafted: dict[int, list[int]] = {}  # What the drafter guessed for the step that was planned last.
         self._grammars = grammars or GrammarPool()
-        self.pool = BlockPool(capacity.block_count)
-        self.cache = CacheManager(capacity, self.pool)
+        self.cache = CacheManager(capacity, runner.pages, tiers)
         self.sequences: dict[int, Sequence] = {}  # Oldest first.
         self._queue: list[Sequence] | None = None  # Sorted anew when it is next needed.
         self._quarantined: set[int] = set()
@@ -83,8 +92,9 @@ class Scheduler:
         sequence.status = Status.FINISHED
         self._quarantined.discard(key)
         self._queue = None
+        self.cache.flush(everything=True)
 
-    def quarantine(self, keys: list[int]) -> None:
+    def quarantine(self, keys: set[int]) -> None:
         """These were in a step that failed. Each is computed again by itself, as far as its next token."""
         for key in self.sequences.keys() & keys:
             self._free(self.sequences[key])
@@ -94,39 +104,74 @@ class Scheduler:
     # Planning
 
     def plan(self) -> list[Span]:
-        """The next step. It is empty if every sequence that could run is sitting out."""
-        batch = self._batch()
-        decode_count = sum(sequence.is_decoding for sequence in batch)
-        step = _Step(prefill_budget=self._capacity.step_tokens - decode_count, scoring_budget=MAX_SCORED_POSITIONS)
-        for sequence in batch:
-            is_decoding = sequence.is_decoding  # One before it may just have preempted it.
-            was_running = sequence.status is Status.RUNNING
-            if not (is_decoding or self._may_prefill(sequence, step)):
-                continue
-            if not self._allocate(sequence):
-                break
-            if is_decoding:
-                self._schedule(sequence, len(sequence.tokens), step)
-            else:
-                self._schedule_prefill(sequence, was_running, step)
-        self._spend_leftover(step)
-        return self._add_drafts(step.spans) if self._speculates else step.spans
+        """The next step, while none runs. It is empty if every sequence that could run is sitting out."""
+        spans = self._plan(self._batch(), running=None)
+        if self._speculates:
+            spans = self._add_drafts(spans)
+        self.cache.flush()
+        return spans
 
     def plan_ahead(self, running: list[Span]) -> list[Span]:
-        """The step after one that isn't committed yet, if all it takes is one more token for each. Else nothing.
+        """The step after one that isn't committed yet. It is empty if that must wait.
 
-        So admission, preemption and drafts happen in `plan` alone, while no step runs.
+        Preemption, quarantine and drafts happen in `plan` alone, since they need to know every token.
         """
-        drawing = {span.key for span in running if span.samples and not span.draft_count}
         batch = self._batch()
-        if any(sequence.key not in drawing or sequence.needs_last_token for sequence in batch):
+        if self._quarantined or any(span.draft_count for span in running):
             return []
-        batch = [sequence for sequence in batch if sequence.output.room > 1]
+        if any(sequence.is_unbatched for sequence in batch):
+            return []
         if self._speculates and self._allot_drafts(batch, len(batch)).counts:
             return []
-        if not all(self._reserve(sequence, 1) for sequence in batch):
-            return []
-        return [sequence.span_ahead() for sequence in batch]
+        spans = self._plan(batch, running)
+        self.cache.flush()
+        return spans
+
+    def _plan(self, batch: list[Sequence], running: list[Span] | None) -> list[Span]:
+        decoding = [sequence.is_decoding for sequence in batch]
+        budget = self._capacity.step_tokens - sum(decoding)
+        batch_budget = max(1, self._capacity.step_tokens // BATCH_STEP_SHARE)
+        step = _Step(budget, MAX_SCORED_POSITIONS, batch_budget, is_ahead=running is not None)
+        for span in running or ():
+            if span.end - span.start > 1:
+                self._note_underway(span, step)
+        for sequence, is_decoding in zip(batch, decoding, strict=True):
+            if sequence.in_flight and sequence.output.unscored:
+                continue  # What it scores next depends on what the running step delivers.
+            if is_decoding and sequence.status is Status.RUNNING:  # One before it may just have preempted it.
+                has_room = self._plan_decode(sequence, step)
+            else:
+                has_room = self._plan_prefill(sequence, step)
+            if not has_room:
+                if step.is_ahead and self._would_preempt(sequence):
+                    return []
+                break
+        self._spend_leftover(step)
+        return step.spans
+
+    def start(self, spans: list[Span]) -> None:
+        """Notes that the runner has started this step."""
+        has_states = self._capacity.state_count
+        for span in spans:
+            sequence = self.sequences[span.key]
+            sequence.in_flight = span
+            sequence.holds_logits = False
+            if has_states and span.start < span.end:
+                self.cache.snapshot(sequence.placement, span.end, span.end > len(span.job.prompt))
+
+    def complete(self, spans: list[Span]) -> set[int]:
+        """Readies a step's carried spans for drawing. Returns the keys of those whose masks have not come."""
+        late = set()
+        for span in spans:
+            sequence = self.sequences.get(span.key)
+            if sequence is None or not span.is_carried:
+                continue
+            if span.key in self._sitting_out:
+                sequence.holds_logits = True
+                late.add(span.key)
+            else:
+                sequence.complete(span)
+        return late
 
     def _batch(self) -> list[Sequence]:
         """The sequences that may be in the next step, in the order of the queue."""
@@ -137,59 +182,103 @@ class Scheduler:
 
     def _sorted_queue(self) -> list[Sequence]:
         if self._queue is None:
-            seen: Counter[str] = Counter()
+            seen: Counter[tuple[str, bool]] = Counter()
             priority = {}
             for key, sequence in self.sequences.items():
-                seen[sequence.job.tenant] += 1
-                priority[key] = (key not in self._quarantined, seen[sequence.job.tenant])
+                owner = (sequence.job.tenant, sequence.job.is_batch)
+                seen[owner] += 1
+                priority[key] = (key not in self._quarantined, sequence.job.is_batch, seen[owner])
             self._queue = sorted(self.sequences.values(), key=lambda sequence: priority[sequence.key])
         return self._queue
 
-    def _may_prefill(self, sequence: Sequence, step: _Step) -> bool:
-        """Whether the step has room for some of its prompt. If so, one that is not running takes its cached prefix."""
-        if not step.prefill_budget or (sequence.output.unscored and not step.scoring_budget):
+    def _plan_decode(self, sequence: Sequence, step: _Step) -> bool:
+        """False if the cache has no room for it."""
+        is_carried = sequence.in_flight is not None and sequence.in_flight.end == len(sequence.tokens)
+        if is_carried and sequence.output.room <= 1:
+            return True  # The running step draws its last token.
+        if not self._allocate(sequence, len(sequence.tokens) + is_carried, step):
             return False
-        if sequence.status is Status.RUNNING:
-            return True
-        return self.cache.adopt_prefix(sequence.placement, sequence.first_logit_position, step.underway)
-
-    def _allocate(self, sequence: Sequence) -> bool:
-        """Makes room for all of its tokens, so that no prompt is begun that can't be finished."""
-        if not self._reserve(sequence, 0):
-            for victim in reversed(self._sorted_queue()):
-                self._preempt(victim)
-                if victim is sequence:  # None behind it holds anything, so it is the one to wait.
-                    return False
-                if self._reserve(sequence, 0):
-                    break
-        sequence.status = Status.RUNNING
+        step.spans.append(sequence.carried_span() if is_carried else sequence.span(len(sequence.tokens)))
         return True
 
-    def _schedule_prefill(self, sequence: Sequence, was_running: bool, step: _Step) -> None:
-        start = sequence.placement.computed
-        end = min(len(sequence.tokens), start + step.prefill_budget)
-        if was_running and end < len(sequence.tokens):
-            end -= step.prefill_budget // 2  # A long prompt leaves room for those behind it.
+    def _plan_prefill(self, sequence: Sequence, step: _Step) -> bool:
+        """Gives it what the step has left, if anything. False if the cache has no room for it."""
+        budget = min(step.prefill_budget, step.batch_budget) if sequence.job.is_batch else step.prefill_budget
+        if budget <= 0 or (sequence.output.unscored and not step.scoring_budget):
+            return True
+        placement = sequence.placement
+        was_running = sequence.status is Status.RUNNING
+        if not was_running and self.cache.is_worth_waiting(placement, sequence.first_logit_position, step.underway):
+            return True
+        # Room is made for all of its tokens, so that no prompt is begun that can't be finished.
+        if not self._allocate(sequence, len(sequence.tokens), step):
+            return False
+        if sequence.output.cached_tokens is None:  # After a preemption it would find its own work.
+            sequence.output.cached_tokens = placement.computed
+
+        start = sequence.next_position
+        stop = self._next_stop(sequence)
+        end = min(stop, start + budget)
+        if was_running and end < stop and not sequence.job.is_batch:
+            end -= budget // 2  # A long prompt leaves room for those behind it.
         if sequence.output.unscored > step.scoring_budget:
             end = min(end, sequence.first_logit_position + step.scoring_budget)
-        if sequence.output.cached_tokens is None:  # After a preemption it would find its own work.
-            sequence.output.cached_tokens = start
-        self._schedule(sequence, end, step)
-        step.prefill_budget -= end - start
-        step.scoring_budget -= step.spans[-1].scored
-
-    def _schedule(self, sequence: Sequence, end: int, step: _Step) -> None:
         span = sequence.span(end)
         step.spans.append(span)
-        step.underway.update(self.cache.shared_hashes(sequence.placement, span.start, end))
+        self._note_underway(span, step)
+        step.prefill_budget -= end - start
+        step.scoring_budget -= span.scored
+        step.batch_budget = step.batch_budget - (end - start) if sequence.job.is_batch else 0
+        return True
+
+    def _next_stop(self, sequence: Sequence) -> int:
+        """How far its next span may reach. A snapshot of its state can be taken only where a span ends."""
+        start = sequence.next_position
+        return next((stop for stop in sequence.placement.snapshot_stops if stop > start), len(sequence.tokens))
+
+    def _note_underway(self, span: Span, step: _Step) -> None:
+        sequence = self.sequences.get(span.key)
+        if sequence:
+            step.underway.update(self.cache.shared_hashes(sequence.placement, span.start, span.end))
 
     def _spend_leftover(self, step: _Step) -> None:
         """Long prompts get back the room that they left, if nothing else took it."""
         for index, span in enumerate(step.spans):
-            extra = min(step.prefill_budget, len(span.tokens) - span.end)
-            if extra and not self.sequences[span.key].output.unscored:
-                step.spans[index] = self.sequences[span.key].span(span.end + extra)
+            if span.samples:
+                continue
+            sequence = self.sequences[span.key]
+            extra = min(step.prefill_budget, self._next_stop(sequence) - span.end)
+            if extra > 0 and not (sequence.output.unscored or span.job.is_batch):
+                step.spans[index] = sequence.span(span.end + extra)
                 step.prefill_budget -= extra
+
+    def _allocate(self, sequence: Sequence, token_count: int, step: _Step) -> bool:
+        """Makes room for this many of its tokens, at the cost of those behind it if no step is running."""
+        if self._take_pages(sequence, token_count):
+            return True
+        if step.is_ahead:
+            return False
+        for victim in reversed(self._sorted_queue()):
+            held_pages = victim.status is Status.RUNNING
+            self._preempt(victim)
+            if victim is sequence:  # None behind it holds anything, so it is the one to wait.
+                break
+            if held_pages and self._take_pages(sequence, token_count):
+                return True
+        return False
+
+    def _take_pages(self, sequence: Sequence, token_count: int) -> bool:
+        if sequence.status is Status.RUNNING:
+            return self.cache.reserve(sequence.placement, token_count)
+        if not self.cache.admit(sequence.placement, sequence.first_logit_position, token_count):
+            return False
+        sequence.status = Status.RUNNING
+        return True
+
+    def _would_preempt(self, sequence: Sequence) -> bool:
+        """Whether it, or one behind it, would lose its pages if it found no room."""
+        queue = self._sorted_queue()
+        return any(each.status is Status.RUNNING for each in queue[queue.index(sequence) :])
 
     def _add_drafts(self, spans: list[Span]) -> list[Span]:
         """Draft tokens get only the rows and the blocks that nothing else wants."""
@@ -218,6 +307,7 @@ class Scheduler:
         count = self._drafting.count_for(spans, most, speedup_to_beat)
         if not count or not all(self._reserve(sequence, count) for sequence in decoding):
             return {}
+        self.cache.flush()  # The drafter writes to the blocks.
         try:
             drafts = self._drafting.drafter.draft(spans, count)
         except Exception as error:  # If a sequence is to blame, the step itself will find out which.
@@ -228,7 +318,7 @@ class Scheduler:
     def _allot_drafts(self, decoding: list[Sequence], rows: int) -> Allotment:
         chances = {}
         for sequence in decoding:
-            if sequence.proposer and sequence.may_draft:
+            if sequence.proposer and sequence.may_draft and sequence.is_decoding:
                 chances[sequence.key] = itertools.islice(sequence.proposer.chances(), sequence.output.room - 1)
         capacity = self._capacity
         if not capacity.overlaps_steps:
@@ -269,6 +359,10 @@ class Scheduler:
             sequence = self.sequences.get(span.key)
             if sequence is None:
                 continue  # It ended after this step was started.
+            if sequence.in_flight is span:
+                sequence.in_flight = None
+            if sequence.holds_logits and span.is_carried:
+                continue  # Its mask was late, so it drew nothing.
             drawn = self._record(sequence, span, rows)
             if not drawn:
                 continue
@@ -318,7 +412,8 @@ class Scheduler:
                 return error
             log_failure("A sequence failed", error)
             return server_error("The model failed.")
-        verified = len(sequence.tokens) - 1  # Draft tokens that were right are in the cache already.
+        # Draft tokens that were right are in the cache already, and so is a token whose mask was late.
+        verified = len(sequence.tokens) - (not sequence.holds_logits)
         if verified > sequence.placement.computed and sequence.status is Status.RUNNING:
             self.cache.advance(sequence.placement, verified)
         if chunk.finish:
@@ -337,5 +432,7 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         self.cache.free(sequence.placement)
         self._runner.release(sequence.key)
+        sequence.in_flight = None
+        sequence.holds_logits = False
         if sequence.status is Status.RUNNING:
             sequence.status = Status.PREEMPTED

@@ -1,13 +1,12 @@
 """A job inside the scheduler: its output, its status, and its place in the cache."""
 
-import os
 from dataclasses import replace
 from enum import Enum, auto
 
 from tokenizers import Tokenizer
 
 from raysponse.core.job import Chunk, Job
-from raysponse.engine.cache import Placement, tenant_hash
+from raysponse.engine.cache.placement import Placement
 from raysponse.engine.constraints import Constraint
 from raysponse.engine.interface import Capacity, ExtendedTokens, PlacedMedium, Sampled, Span
 from raysponse.engine.output import OutputState
@@ -40,14 +39,16 @@ class Sequence:
         self.tokens = self.output.tokens
         self.proposer: NgramProposer | None = None
         self._media = media
-        self._is_unbatched = not all(placed.is_batched for placed in media)
-        # An unbatched sequence leaves its blocks empty, so no other may find them.
-        root_hash = os.urandom(32) if self._is_unbatched else tenant_hash(job.tenant)
-        self.placement = Placement(self.tokens, capacity.block_size, root_hash, media)
+        self.placement = Placement(job, self.tokens, capacity.block_size, media)
+        self.is_unbatched = not self.placement.is_shared
+        self.in_flight: Span | None = None  # Its span in the last step that was started, until that is committed.
+        self.holds_logits = False  # Its last token is computed, but its mask came too late to draw with.
 
     @property
     def is_decoding(self) -> bool:
-        return self.status is Status.RUNNING and self.placement.computed == len(self.tokens) - 1
+        """Whether all that it needs next is one draw."""
+        computed = self.in_flight.end if self.in_flight else self.placement.computed
+        return self.status is Status.RUNNING and computed >= len(self.tokens) - 1
 
     @property
     def first_logit_position(self) -> int:
@@ -55,39 +56,38 @@ class Sequence:
         return len(self.tokens) - 1 - self.output.unscored
 
     @property
-    def needs_last_token(self) -> bool:
-        """Whether its next draw can't be set up until the host has seen the token before."""
-        if self._is_unbatched or self.output.constraint:
-            return True
-        sampling = self.job.sampling
-        has_penalty = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        return bool(has_penalty or sampling.mirostat_mode or sampling.dry_multiplier)
-
-    @property
     def may_draft(self) -> bool:
         grammar = self.output.grammar
-        return bool(self.proposer) and not (grammar and grammar.was_just_slow)
+        return bool(self.proposer) and not (self.holds_logits or (grammar and grammar.was_just_slow))
 
     def start_proposing(self) -> None:
         # Each of Mirostat's draws needs the outcome of the one before.
-        if self.output.room > 1 and not (self.job.sampling.mirostat_mode or self._is_unbatched):
+        if self.output.room > 1 and not (self.job.sampling.mirostat_mode or self.is_unbatched):
             self.proposer = NgramProposer(self.tokens, self.output.max_length)
 
+    @property
+    def next_position(self) -> int:
+        """The first that no step has computed, or is computing."""
+        return self.in_flight.end if self.in_flight else self.placement.computed
+
     def span(self, end: int) -> Span:
-        """Its positions from the first that is not computed, up to `end`."""
+        """Its positions from the next one up to `end`."""
         output = self.output
+        placement = self.placement
         scored = max(0, min(end, len(self.tokens) - 1) - self.first_logit_position) if output.unscored else 0
         return Span(
             self.key,
             self.job,
             self.tokens,
-            self.placement.computed,
+            self.next_position,
             end,
-            self.placement.block_table,
+            placement.block_table,
             output.mask,
             output.mu,
             media=self._media,
             scored=scored,
+            state=placement.state,
+            window_blocks=placement.window_table,
         )
 
     def draft_span(self, draft: list[int], masks: list[bytes | None]) -> Span:
@@ -95,10 +95,21 @@ class Sequence:
         tokens = ExtendedTokens(self.tokens, draft[: len(masks)])
         return replace(self.span(len(tokens)), tokens=tokens, draft_count=len(masks), draft_masks=masks)
 
-    def span_ahead(self) -> Span:
+    def carried_span(self) -> Span:
         """A stand-in for the token that the running step draws."""
-        tokens = ExtendedTokens(self.tokens, [0])
-        return Span(self.key, self.job, tokens, len(self.tokens), len(tokens), self.placement.block_table)
+        end = len(self.tokens) + 1
+        placement = self.placement
+        span = Span(self.key, self.job, ExtendedTokens(self.tokens, [0]), end - 1, end, placement.block_table)
+        span.is_carried = True
+        span.state = placement.state
+        span.window_blocks = placement.window_table
+        return span
+
+    def complete(self, span: Span) -> None:
+        """Puts what the step before has decided in place of a carried span's stand-ins."""
+        span.tokens = self.tokens
+        span.mask = self.output.mask
+        span.mu = self.output.mu
 
     def accept(self, span: Span, drawn: list[Sampled]) -> Chunk:
         """Takes the first draw, and each later one that rests on the right token and the right mask.

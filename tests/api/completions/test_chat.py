@@ -195,7 +195,7 @@ def test_a_client_that_leaves_frees_every_slot(api):
         chunks = read_events(reply)
         next(chunks)
         wait_until(lambda: len(api.engine.scheduler.sequences) == 3)
-    wait_until(lambda: api.engine.scheduler.pool.free == api.runner.capacity.block_count)
+    wait_until(lambda: api.engine.stats.cache_use == 0)
 
 
 def test_a_keep_alive_is_a_comment(api, monkeypatch):

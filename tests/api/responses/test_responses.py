@@ -95,7 +95,7 @@ def test_a_client_that_leaves_frees_its_slot(api):
     with api.http.stream("POST", "/responses", json={"input": "Hi", "stream": True}) as reply:
         next(event for event in read_events(reply) if "delta" in event)
         assert api.engine.scheduler.sequences
-    wait_until(lambda: api.engine.scheduler.pool.free == api.runner.capacity.block_count)
+    wait_until(lambda: api.engine.stats.cache_use == 0)
 
 
 def test_a_failure_after_the_headers_ends_the_stream_and_logs_no_user_text(api, caplog):

@@ -145,7 +145,7 @@ def test_a_client_that_leaves_frees_its_slot(api, client):
     client.start()
     assert api.engine.scheduler.sequences
     client.connection.close()
-    wait_until(lambda: api.engine.scheduler.pool.free == api.runner.capacity.block_count)
+    wait_until(lambda: api.engine.stats.cache_use == 0)
 
 
 def test_a_plain_get_is_told_to_upgrade(api):

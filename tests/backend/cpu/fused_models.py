@@ -140,7 +140,7 @@ def random_tokens(count, seed=0):
 
 
 def span(tokens, start=0, end=None, blocks=range(128), key=0):
-    return Span(key, Job([], 1), tokens, start, len(tokens) if end is None else end, blocks)
+    return Span(key, Job([], 1), tokens, start, len(tokens) if end is None else end, blocks, state=key)
 
 
 def logits_after(forward, tokens, cuts):

@@ -8,6 +8,9 @@ def instruction_sets() -> list[tuple[str, int, int, bool]]:
 def create(instruction_set: str, sizes: int, threads: int, /) -> _Model:
     """`sizes` is the address of a `Sizes`."""
 
+def cache_addresses(model: _Model, /) -> tuple[int, int]:
+    """Of its blocks, and of its recurrent states."""
+
 def run(
     model: _Model,
     program: int,

@@ -19,11 +19,12 @@ from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.cpu.program.structs import WEIGHT_BITS, Format
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
+from raysponse.backend.model.pages import Storage
 from raysponse.backend.model.trial import TRIAL_STEP_TOKENS
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
-from raysponse.engine.interface import Capacity, Span
+from raysponse.engine.interface import Capacity, PageKind, Span
 
 DEFAULT_STEP_TOKENS = 512
 # About how many tokens a step computes in the time of one, by a weight's bits. Measured with AVX2.
@@ -109,8 +110,6 @@ class FusedForward:
         self._sizes.state_count = self.capacity.state_count
         self._run = _kernels.run
         self._model = _kernels.create(instruction_set.name, ctypes.addressof(self._sizes), options.threads or 1)
-        self._states: dict[int, int] = {}  # By key.
-        self._free_states = list(reversed(range(self.capacity.state_count)))
 
     @property
     def is_recurrent(self) -> bool:
@@ -136,7 +135,7 @@ class FusedForward:
         for span in spans:
             last_block = (span.end - 1) // self.capacity.block_size
             logit_count = span.logit_count
-            bounds.extend((span.start, span.end, logit_count, self._state_of(span.key)))
+            bounds.extend((span.start, span.end, logit_count, span.state))
             tokens.extend(span.tokens[span.start : span.end])
             blocks.extend(span.blocks[: last_block + 1])
             row_count += logit_count
@@ -151,9 +150,25 @@ class FusedForward:
             self._run(*step)
         return logits if logits.shape[1] == self.vocabulary_size else logits[:, : self.vocabulary_size].contiguous()
 
+    def storage(self) -> Storage:
+        from raysponse.backend.cpu import _kernels
+
+        blocks, states = _kernels.cache_addresses(self._model)
+        sizes = self._sizes
+        storage = {}
+        if sizes.block_stride:
+            storage[PageKind.BLOCK] = [self._view(blocks, sizes.block_count, 2 * sizes.block_stride)]
+        if sizes.state_stride:
+            storage[PageKind.STATE] = [self._view(states, sizes.state_count, 4 * sizes.state_stride)]
+        return storage
+
     def release(self, key: int) -> None:
-        if key in self._states:
-            self._free_states.append(self._states.pop(key))
+        """Nothing is kept outside the pages."""
+
+    def _view(self, address: int, count: int, page_bytes: int) -> torch.Tensor:
+        memory = (ctypes.c_char * (count * page_bytes)).from_address(address)
+        vars(memory)["owner"] = self._model  # So that the memory lasts as long as the tensor.
+        return torch.frombuffer(memory, dtype=torch.uint8).view(count, page_bytes)
 
     def _plan_capacity(self, context: int, options: EngineOptions) -> Capacity:
         side = self.packer.instruction_set.side
@@ -163,8 +178,3 @@ class FusedForward:
             return capacity
         bits = WEIGHT_BITS[self.packer.commonest_format]
         return replace(capacity, free_rows=EXPERTS_FREE_ROWS if costs.has_experts else FREE_ROWS[bits])
-
-    def _state_of(self, key: int) -> int:
-        if self.capacity.state_count and key not in self._states:
-            self._states[key] = self._free_states.pop()
-        return self._states.get(key, 0)

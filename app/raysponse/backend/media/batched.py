@@ -12,6 +12,7 @@ from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.hooks import InputHook
 from raysponse.backend.media.processor import Inputs
 from raysponse.backend.model.forward import Carried, Forward
+from raysponse.backend.model.pages import Storage
 from raysponse.engine.interface import Capacity, Span
 
 
@@ -38,6 +39,9 @@ class BatchedMediaForward:
         marked = [replace(span, tokens=_MarkedTokens(span, table)) if span.media else span for span in spans]
         with self._model_hook.calling(table.unmark), self.media.decoder.calling(table.overwrite):
             return self._inner.logits(marked, carried)
+
+    def storage(self) -> Storage:
+        return self._inner.storage()
 
     def release(self, key: int) -> None:
         self._inner.release(key)
@@ -68,6 +72,9 @@ class FusedMediaForward:
             first_row += span.end - span.start
         given = (rows, torch.cat(embeddings) * self._scale) if rows else None
         return self._inner.logits(spans, carried, given)
+
+    def storage(self) -> Storage:
+        return self._inner.storage()
 
     def release(self, key: int) -> None:
         self._inner.release(key)

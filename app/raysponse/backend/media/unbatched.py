@@ -11,6 +11,7 @@ import transformers
 from raysponse.backend.media.encoder import ModelMedia
 from raysponse.backend.media.processor import Inputs, Processed, joined, on_device
 from raysponse.backend.model.forward import Carried, Forward
+from raysponse.backend.model.pages import Storage
 from raysponse.engine.interface import Capacity, Span
 
 
@@ -53,6 +54,9 @@ class UnbatchedMediaForward:
             elif span.samples:
                 rows.append(self._advance(span))
         return torch.cat(rows) if rows else torch.empty(0, self._vocabulary_size, device=self._model.device)
+
+    def storage(self) -> Storage:
+        return self._inner.storage()
 
     def release(self, key: int) -> None:
         self._states.pop(key, None)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from raysponse.backend.model.pages import Storage
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 from raysponse.engine.interface import Capacity, MediaStep, Span
@@ -13,6 +14,7 @@ from raysponse.engine.interface import Capacity, MediaStep, Span
 GIB = 1 << 30
 CPU_FREE_ROWS = 6  # Measured with AVX2.
 CUDA_FREE_ROWS = 64  # A cautious estimate.
+STATES_PER_SEQUENCE = 4  # Its own, and snapshots of prefixes.
 
 
 Carried = tuple[list[int], torch.Tensor]
@@ -38,6 +40,9 @@ class Forward(Protocol):
 
         `carried` is given only if the capacity has `overlaps_steps`.
         """
+
+    def storage(self) -> Storage:
+        """The cache's tensors. It is empty if the cache is not made of pages."""
 
     def release(self, key: int) -> None:
         """Forgets whatever is kept for a sequence outside its blocks."""
@@ -71,7 +76,7 @@ def plan_capacity(
     context_tokens = min(context_tokens, options.context_tokens or context_tokens)
     if free_bytes is None:
         free_bytes = free_memory(device)
-    max_states = max(2, options.max_sequences)  # The trial at load runs two sequences.
+    max_states = STATES_PER_SEQUENCE * options.max_sequences
     if options.cache_gib:
         cache_bytes = int(options.cache_gib * GIB)
     elif is_cuda:
@@ -97,5 +102,5 @@ def plan_capacity(
         context_tokens=min(context_tokens, block_count * block_size),
     )
     if state_count:
-        return replace(capacity, state_count=state_count, shares_blocks=False)
+        return replace(capacity, state_count=state_count, overlaps_steps=is_cuda)
     return replace(capacity, free_rows=CUDA_FREE_ROWS if is_cuda else CPU_FREE_ROWS, overlaps_steps=is_cuda)

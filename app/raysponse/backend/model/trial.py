@@ -57,7 +57,7 @@ class Trial:
             for key, tokens in enumerate(self._sequences):
                 job = Job(tokens[:_PROMPT_LENGTH], _LENGTH)
                 blocks = list(range(key * block_count, (key + 1) * block_count))
-                spans.append(Span(key, job, tokens[: max(end, _PROMPT_LENGTH)], start, end, blocks))
+                spans.append(Span(key, job, tokens[: max(end, _PROMPT_LENGTH)], start, end, blocks, state=key))
             steps.append(forward.logits(spans))
         for key in range(len(self._sequences)):
             forward.release(key)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from raysponse.backend.model.forward import Carried, Forward
+from raysponse.backend.model.pages import Storage
 from raysponse.engine.interface import Capacity, MediaStep, Span
 
 # On one thread, attending to this many positions for each unit of the model's width reads about as many bytes as the
@@ -42,6 +43,9 @@ class ThreadedForward:
             return self._inner.logits(spans, carried)
         finally:
             torch.set_num_threads(outer_threads)
+
+    def storage(self) -> Storage:
+        return self._inner.storage()
 
     def release(self, key: int) -> None:
         self._inner.release(key)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
+from raysponse.backend.model.pages import Storage
 from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.backend.paged.attention import (
     BLOCK_SIZE,
@@ -33,7 +34,7 @@ from raysponse.backend.paged.recurrent import StatePool
 from raysponse.backend.paged.step import LayerCache, StateGroup, Step
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.logs import logger
-from raysponse.engine.interface import Span
+from raysponse.engine.interface import PageKind, Span
 
 _ATTENTION_NAME = "raysponse_paged"  # It has no mask function, so transformers builds no masks.
 
@@ -145,8 +146,14 @@ class PagedForward:
         attend = self._kernels.attention(spans, self._device)
         return self._run(batch, attend, self._states.begin_step(spans), logit_rows).float()
 
+    def storage(self) -> Storage:
+        caches = [cache.keys_and_values for visits in self._caches_by_name.values() for cache in visits]
+        blocks = [cache.unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1) for cache in caches]
+        states = self._states.tensors
+        return {PageKind.BLOCK: blocks} | ({PageKind.STATE: states} if states else {})
+
     def release(self, key: int) -> None:
-        self._states.release(key)
+        """Nothing is kept outside the pages."""
 
     def _allocate_cache(self, layer: Layer) -> LayerCache:
         slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.

@@ -45,7 +45,7 @@ StateSpecs = dict[str, dict[str, StateSpec]]  # By the layer's module name, and 
 
 
 class StatePool:
-    """The recurrent states of all layers. A sequence holds a slot in each from its first span until it is released."""
+    """The recurrent states of all layers. The scheduler says which slot is a sequence's."""
 
     def __init__(self, specs: StateSpecs, slot_count: int, device: torch.device) -> None:
         self._device = device
@@ -56,8 +56,10 @@ class StatePool:
             }
             for layer, by_function in specs.items()
         }
-        self._free_slots = list(reversed(range(slot_count)))
-        self._slots: dict[int, int] = {}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [state for states in self._states.values() for state in states.values()]
 
     def install(self, model: torch.nn.Module) -> None:
         """Changes a model in place, so that each recurrent layer reads and writes its own states here."""
@@ -73,30 +75,23 @@ class StatePool:
             override_functions(module, functions)
 
     def begin_step(self, spans: Sequence[Span]) -> list[StateGroup]:
-        """Gives new sequences a cleared slot, and groups the spans by length. With no recurrent layer, it is idle."""
+        """Clears the slots of new sequences, and groups the spans by length. With no recurrent layer, it is idle."""
         if not self._states:
             return []
         by_length: dict[int, list[tuple[int, int]]] = defaultdict(list)
         row = 0
         for span in spans:
-            if span.key not in self._slots:
-                self._slots[span.key] = self._free_slots.pop()
             length = span.end - span.start
-            by_length[length].append((row, self._slots[span.key]))
+            by_length[length].append((row, span.state))
             row += length
-        fresh = [self._slots[span.key] for span in spans if span.start == 0]
+        fresh = [span.state for span in spans if span.start == 0]
         if fresh:
             self._clear(upload(np.array(fresh), self._device))
         return [self._group(members, length) for length, members in by_length.items()]
 
-    def release(self, key: int) -> None:
-        if key in self._slots:
-            self._free_slots.append(self._slots.pop(key))
-
     def _clear(self, slots: Tensor) -> None:
-        for states in self._states.values():
-            for state in states.values():
-                state.index_fill_(0, slots, 0)
+        for state in self.tensors:
+            state.index_fill_(0, slots, 0)
 
     def _group(self, members: list[tuple[int, int]], length: int) -> StateGroup:
         first_rows, slots = np.array(members).T.copy()

@@ -56,6 +56,12 @@ static PyObject *create(PyObject *module, PyObject *arguments) {
     return capsule;
 }
 
+static PyObject *cache_addresses(PyObject *module, PyObject *capsule) {
+    struct model *model;
+    if (!to_model(capsule, &model)) return NULL;
+    return Py_BuildValue("NN", PyLong_FromVoidPtr(model->cache), PyLong_FromVoidPtr(model->states));
+}
+
 static PyObject *run(PyObject *module, PyObject *arguments) {
     struct model *model;
     const struct program *program;
@@ -97,6 +103,7 @@ static PyObject *draw(PyObject *module, PyObject *arguments) {
 static PyMethodDef FUNCTIONS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS},
     {"create", create, METH_VARARGS},
+    {"cache_addresses", cache_addresses, METH_O},
     {"run", run, METH_VARARGS},
     {"draw", draw, METH_VARARGS},
     {NULL},
