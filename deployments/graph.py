@@ -15,12 +15,12 @@ from .config.placement import bundles, place
 from .config.schema import AppConfig, ModelConfig, StageConfig
 from .config.validation import validated
 from .ingress import INGRESS, IngressReplica, listening_host
+from .lifecycle.versions import model_version, with_version
 from .model import ModelReplica
 from .parser import ParserReplica
 from .replica import ENVIRONMENT
 from .routing import CacheRouter
 from .scaling import model_policy
-from .versions import model_version, with_version
 from .vllm_model import VllmReplica
 
 GRACEFUL_SHUTDOWN_S = 600

@@ -9,6 +9,7 @@ from typing import Protocol
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
 from raysponse.core.job import Accepted, Chunk, Failed, Heartbeat, Job, ModelInfo, ReplicaMessage
+from raysponse.core.progress import PROGRESS
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.tasks import keep_alive
 from raysponse.engine.admission import Admission
@@ -17,6 +18,8 @@ from raysponse.engine.interface import EngineStats, Runner
 
 from .config.placement import Placement
 from .config.schema import ModelConfig
+from .lifecycle.reports import reported_start
+from .lifecycle.retries import through_outages
 from .metrics import EngineMetrics
 from .replica import show_logs
 from .served_models import FolderWatch, fingerprint_of
@@ -41,7 +44,14 @@ class AnyEngine(Protocol):
 class ModelReplica:
     async def __init__(self, config: ModelConfig, placement: Placement) -> None:  # type: ignore[misc]
         show_logs()
-        source = await asyncio.to_thread(ModelSource.fetch, config.model, config.revision, weights=True)
+        with reported_start(config.served_name) as report:
+            PROGRESS.begin("fetching its files")
+            fetch = through_outages(ModelSource.fetch, report.note_outage)
+            source = await asyncio.to_thread(fetch, config.model, config.revision, weights=True)
+            PROGRESS.begin("preparing its engine")
+            await self._load(config, placement, source)
+
+    async def _load(self, config: ModelConfig, placement: Placement, source: ModelSource) -> None:
         fingerprint = fingerprint_of(config, source)
         self._folder = FolderWatch(config, source, fingerprint)
         threads = config.threads or placement.threads()
@@ -59,6 +69,7 @@ class ModelReplica:
         self, config: ModelConfig, placement: Placement, source: ModelSource, options: EngineOptions
     ) -> AnyEngine:
         runner = await asyncio.to_thread(self.load, source, options)
+        PROGRESS.begin("loading its tokenizer")
         return Engine(runner, source.load_tokenizer(), options.max_sequences, speculate=options.speculate)
 
     def load(self, source: ModelSource, options: EngineOptions) -> Runner:

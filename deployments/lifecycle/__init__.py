@@ -1,0 +1,1 @@
+"""A replica's start and its updates: what is tried again, what is reported, and what restarts it."""
