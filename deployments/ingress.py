@@ -73,7 +73,8 @@ class IngressReplica:
             McpClient(config.mcp_servers, config.mcp_timeout_s),
             files=files,
         )
-        self._app = create_app(self._service, installation.tenants, _browser_policy(config, host))
+        browsers = _browser_policy(config, host)
+        self._app = create_app(self._service, installation.tenants, browsers, installation.needs_key(host))
         self._service.start()
         detach(
             keep_house(
@@ -102,7 +103,7 @@ class IngressReplica:
 
     async def __del__(self) -> None:
         if self._service:  # Serve has drained the requests, and doesn't know of background runs.
-            await self._service.runs.drain()
+            await self._service.hand_over()
 
 
 def listening_host() -> str | None:

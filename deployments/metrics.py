@@ -2,10 +2,13 @@
 
 from ray.serve import metrics
 
+from raysponse.core.tenants import tenant_name
 from raysponse.engine.interface import EngineStats
 from raysponse.service.reply.monitor import Monitor, Report
 
 SECONDS = [0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 10, 30, 60, 180, 600]
+MAX_TENANT_LABELS = 100  # Of one ingress. Prometheus keeps a series for each.
+OTHER_TENANTS = "*"
 
 
 def _counter(name: str, description: str, *tags: str) -> metrics.Counter:
@@ -30,6 +33,12 @@ class MetricsMonitor(Monitor):
         self._failovers = _counter("failovers", "Work that moved because its replica was lost.", "stage")
         self._first = _seconds("first_token", "From a request's arrival to its first token.")
         self._between = _seconds("between_tokens", "The mean time between one reply's tokens.")
+        self._tenant_requests = _counter("tenant_requests", "Replies and encodings, by tenant.", "tenant")
+        self._tenant_tokens = _counter("tenant_tokens", "Tokens, by tenant.", "tenant", "kind")
+        self._rate_limited = metrics.Counter(
+            "raysponse_rate_limited", "Requests that a tenant's limit refused.", ("tenant", "limit")
+        )
+        self._labelled: set[str] = set()
 
     def ended(self, report: Report) -> None:
         super().ended(report)
@@ -39,6 +48,7 @@ class MetricsMonitor(Monitor):
             count = getattr(report.usage, f"{kind}_tokens")
             if count:
                 self._tokens.inc(count, tags | {"kind": kind})
+        self._count_for_tenant(report.model, report.tenant, report.usage.input_tokens, report.usage.output_tokens)
         malformed = report.malformed_calls
         if malformed:
             self._malformed.inc(malformed, tags)
@@ -46,9 +56,28 @@ class MetricsMonitor(Monitor):
             if seconds is not None:
                 histogram.observe(seconds, tags)
 
+    def encoded(self, model: str, tenant: str, tokens: int, seconds: float) -> None:
+        super().encoded(model, tenant, tokens, seconds)
+        self._count_for_tenant(model, tenant, tokens, 0)
+
+    def rate_limited(self, tenant: str, resource: str) -> None:
+        self._rate_limited.inc(1, {"tenant": self._label(tenant), "limit": resource})
+
     def failed_over(self, stage: str, model: str = "") -> None:
         super().failed_over(stage, model)
         self._failovers.inc(1, {"model": model, "stage": stage})
+
+    def _count_for_tenant(self, model: str, tenant: str, input_tokens: int, output_tokens: int) -> None:
+        tags = {"model": model, "tenant": self._label(tenant)}
+        self._tenant_requests.inc(1, tags)
+        for kind, count in ("input", input_tokens), ("output", output_tokens):
+            if count:
+                self._tenant_tokens.inc(count, tags | {"kind": kind})
+
+    def _label(self, tenant: str) -> str:
+        if len(self._labelled) < MAX_TENANT_LABELS:
+            self._labelled.add(tenant)
+        return tenant_name(tenant) if tenant in self._labelled else OTHER_TENANTS
 
 
 class EngineMetrics:

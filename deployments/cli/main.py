@@ -15,7 +15,7 @@ from raysponse.core.wire import JsonDict, read
 from raysponse.formats.registry import REGISTRY
 
 from ..config.environment import API_KEY_VARIABLE, STORE_VARIABLE, split_list
-from . import serve_file
+from . import serve_file, tenants
 from .parse import Recording
 from .ray_environment import local_ray_environment
 
@@ -119,6 +119,11 @@ def parse(
             has_failed = True
         typer.echo(to_json(items, ensure_ascii=True))
     raise typer.Exit(has_failed)
+
+
+app.add_typer(tenants.keys_app, name="keys")
+app.add_typer(tenants.tenants_app, name="tenants")
+app.command("usage")(tenants.show_usage)
 
 
 def _document(model: str | None, config: Path | None, replicas: int = 1, quantize: str | None = None) -> JsonDict:

@@ -3,10 +3,12 @@
 It travels as an argument of the replicas, which the Ray dashboard doesn't show, as it does configs and environments.
 """
 
+import asyncio
 import ipaddress
 import os
 import socket
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +18,11 @@ import ray
 from sqlalchemy import URL
 
 from raysponse.api.transport.auth import tenants_by_digest
-from raysponse.core.errors import StartupError
+from raysponse.core.errors import ApiError, StartupError
 from raysponse.formats.registry import REGISTRY, Entry
 from raysponse.store.apps import Audience
+from raysponse.store.database import Database
+from raysponse.store.tenants import keys
 from raysponse.store.url import parse_url
 
 from . import nodes
@@ -88,13 +92,17 @@ class Installation:
         models = [name for model in app.models for name in (model.served_name, *model.adapters)]
         return Audience(models, ["", *self.tenants.values()])
 
+    def needs_key(self, host: str | None) -> bool:
+        """Whether the API at this address must refuse everyone rather than run without keys."""
+        return not (self.allows_no_api_key or is_loopback(host))
+
     def check_exposure(self, host: str | None) -> None:
         """Stop the start if others could use the API at this address with no key, and the operator didn't say so."""
-        if not (self.tenants or self.allows_no_api_key or is_loopback(host)):
+        if self.needs_key(host) and not self._may_have_keys():
             raise StartupError(
                 f"The API would listen on {host} with no API key, open to anyone who reaches it: give --api-key or "
-                f"{API_KEY_VARIABLE}, or listen on 127.0.0.1, or, if that is meant, give --allow-no-api-key, "
-                f"`allow_no_api_key: true` in `args` or {ALLOW_NO_API_KEY_VARIABLE}=1."
+                f"{API_KEY_VARIABLE}, or run `raysponse keys add`, or listen on 127.0.0.1, or, if that is meant, give "
+                f"--allow-no-api-key, `allow_no_api_key: true` in `args` or {ALLOW_NO_API_KEY_VARIABLE}=1."
             )
 
     def check_replica(self) -> None:
@@ -110,10 +118,19 @@ class Installation:
             raise StartupError("A SQLite store is on the head node, and this ingress is not: use PostgreSQL.")
 
     def warnings(self, host: str | None) -> Iterator[str]:
-        if not self.tenants and not is_loopback(host):
+        if self.allows_no_api_key and not (is_loopback(host) or self._may_have_keys()):
             yield f"The API listens on {host} with no API key: anyone who reaches it can use it and its store."
         if not self.has_own_key and not self.has_sqlite_store:
             yield f"Set {ENCRYPTION_KEY_VARIABLE}: the store outlives this machine, and the key made here does not."
+
+    def _may_have_keys(self) -> bool:
+        """True also where the store can't be asked from here. An ingress that `needs_key` stays closed anyway."""
+        if self.tenants:
+            return True
+        if self.has_sqlite_store and not os.path.exists(str(self.store.database)):
+            return socket.gethostname() != self.hostname
+        with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop.
+            return thread.submit(asyncio.run, _may_hold_keys(self.store)).result()
 
     def _shares_heads_files(self) -> bool:
         """As a second Ray node on the head's machine does."""
@@ -121,6 +138,16 @@ class Installation:
             has_folder = (self.data_folder / INSTALLATION_ID_FILE).read_text() == self.id
             return has_folder and socket.gethostname() == self.hostname
         return False
+
+
+async def _may_hold_keys(store: URL) -> bool:
+    database = Database(store, outage_s=0)
+    try:
+        return await database.read(keys.exist)
+    except ApiError:
+        return True
+    finally:
+        await database.engine.dispose()
 
 
 def is_loopback(host: str | None) -> bool:

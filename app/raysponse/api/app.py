@@ -13,10 +13,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raysponse.api import pages
 from raysponse.api.routes import router
-from raysponse.api.transport.auth import RequireKey
+from raysponse.api.transport.auth import Access, RequireKey
 from raysponse.api.transport.http import error_reply
 from raysponse.api.transport.origins import BrowserPolicy, RefuseForeignPages, allow_listed_origins
 from raysponse.api.transport.paths import base_url_hint
+from raysponse.api.transport.rate_limits import RateLimitHeaders
 from raysponse.api.transport.request_log import RequestLog
 from raysponse.api.transport.slots import FairSlots
 from raysponse.core.errors import ApiError, server_error
@@ -25,8 +26,13 @@ from raysponse.service.service import Service
 
 
 def create_app(
-    service: Service, tenants: Mapping[str, str] | None = None, browsers: BrowserPolicy | None = None
+    service: Service,
+    tenants: Mapping[str, str] | None = None,
+    browsers: BrowserPolicy | None = None,
+    needs_key: bool = False,
 ) -> FastAPI:
+    """`tenants` has the keys that were given at the start. With `needs_key`, having no keys lets nobody in."""
+    access = Access(tenants or {}, service.keyring, needs_key)
     browsers = browsers or BrowserPolicy()
     app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
     app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
@@ -37,12 +43,11 @@ def create_app(
     # From the innermost to the outermost.
     app.add_middleware(Errors)
     app.add_middleware(FairSlots)
-    if tenants:
-        app.add_middleware(RequireKey, tenants)
+    app.add_middleware(RateLimitHeaders, service.meter.limiter)
+    app.add_middleware(RequireKey, access)
     if browsers.origins:
         app.add_middleware(allow_listed_origins, browsers)
-    if not tenants:
-        app.add_middleware(RefuseForeignPages, browsers)
+    app.add_middleware(RefuseForeignPages, browsers, lambda: access.is_keyless)
     app.add_middleware(RequestLog)
     return app
 

@@ -16,6 +16,7 @@ from raysponse.media.limits import MediaLimits
 from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
 from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel
+from raysponse.service.output.events import Usage
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.planning.plan import Plan, Planner
 from raysponse.service.planning.rendering import Rendered
@@ -30,6 +31,8 @@ from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tenant_store import TenantStore
+from raysponse.service.tenants.keyring import Keyring
+from raysponse.service.tenants.meter import Meter
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store.database import Database
 from raysponse.store.encryption import Cipher
@@ -62,20 +65,25 @@ class Service:
         monitor = monitor or Monitor()
         self.models = {model.name: model for model in models}
         self.database = database
+        self.keyring = Keyring(database)
+        self.meter = Meter(database, monitor.rate_limited)
+        self._monitor = monitor
         self.files = files or Files(database)
         self._planner = Planner(cipher)
-        self.encoders = Encoders(encoders, self._planner.pool, monitor.encoded, partial(monitor.failed_over, "model"))
+        self.encoders = Encoders(encoders, self._planner.pool, self._encoded, partial(monitor.failed_over, "model"))
         item_store = ItemStore(database, self._planner.pool)
         self.loader = Loader(item_store, self._planner, Attachments(media_limits or MediaLimits()), mcp or McpClient())
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
         pipeline = Pipeline(self._planner, parser, cipher, monitor)
-        self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline)
+        self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline, self.meter)
         self.runs = Runs(self.replies, self.model, self.models.keys())
         self._is_draining = False
         self._chores: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
         """Begins background work, such as taking over the runs of dead ingresses. Call it once, on the event loop."""
+        self.keyring.sync.start()
+        self.meter.start()
         self.runs.start_taking_over()
         self._chores = [detach(self.files.keep_purging())]
 
@@ -160,6 +168,16 @@ class Service:
         self.runs.feeds.fail_all(stopping())  # First, since handing runs back waits for the store.
         await runs_drained
         await self._wait_until_idle(LAST_EVENTS_S)
+        await self.meter.flush()
+
+    async def hand_over(self) -> None:
+        """For an ingress that is replaced, once its requests are over. What outlives a request goes to the others."""
+        await self.runs.drain()
+        await self.meter.flush()
+
+    def _encoded(self, model: str, tenant: str, tokens: int, seconds: float) -> None:
+        self.meter.record(tenant, model, Usage(input_tokens=tokens))
+        self._monitor.encoded(model, tenant, tokens, seconds)
 
     async def _wait_until_idle(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s

@@ -9,7 +9,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.store.database import App, app_id_of
-from raysponse.store.schema import apps, conversations, encryption_keys, items, responses, upgrades
+from raysponse.store.schema import api_keys, apps, conversations, encryption_keys, items, responses, upgrades
 
 Writers = Collection[str | None]  # The ids of apps. None stands for whichever wrote format 1, whose rows name no app.
 
@@ -33,6 +33,10 @@ class Audience:
     models: Collection[str]
     tenants: Collection[str]
 
+    def includes(self, tenant: Column[str]) -> ColumnElement[bool]:
+        """A key in the store works for every app."""
+        return tenant.in_(self.tenants) | tenant.in_(select(api_keys.c.tenant))
+
     def covers_response(self, db: AsyncConnection) -> ColumnElement[bool]:
         """A response that is deleted has no body, and so is covered whatever its model was."""
         if db.dialect.name == "sqlite":
@@ -40,7 +44,7 @@ class Audience:
         else:  # PostgreSQL reads no JSON that spells a NUL.
             body = func.replace(type_coerce(responses.c.body, Text), r"\u0000", r"\u0001")
             model = func.json_extract_path_text(cast(body, JSON), "model", type_=Text)
-        return responses.c.tenant.in_(self.tenants) & (model.is_(None) | model.in_(self.models))
+        return self.includes(responses.c.tenant) & (model.is_(None) | model.in_(self.models))
 
 
 def upsert(db: AsyncConnection, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -86,7 +90,7 @@ async def wrote_for_others(db: AsyncConnection, writer: str | None, audience: Au
     """Whether some of this writer's rows are for another model or tenant, which shows that it was another app."""
     response = select(responses.c.id).where(is_among(responses.c.app_id, [writer]), ~audience.covers_response(db))
     conversation = select(conversations.c.id).where(
-        is_among(conversations.c.app_id, [writer]), conversations.c.tenant.not_in(audience.tenants)
+        is_among(conversations.c.app_id, [writer]), ~audience.includes(conversations.c.tenant)
     )
     return bool(await db.scalar(select(response.exists() | conversation.exists())))
 
@@ -124,5 +128,5 @@ async def unnamed_keys(db: AsyncConnection, audience: Audience) -> tuple[set[str
     )
     # With no responses of its own beside them, those for others may be this app's, from before a change of model.
     if await db.scalar(select(used.exists())) and await db.scalar(select(own_response.exists())):
-        used = used.where(items.c.tenant.in_(audience.tenants), ~is_for_others.exists())
+        used = used.where(audience.includes(items.c.tenant), ~is_for_others.exists())
     return set(await db.scalars(unnamed)), set(await db.scalars(used.distinct()))

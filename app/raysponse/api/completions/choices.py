@@ -61,9 +61,10 @@ async def answer(
         with body.own_errors():
             async with AsyncExitStack() as stack:
                 replies = []
-                for turn in turns:
+                for prompt_index, turn in enumerate(turns):
                     for index in range(body.n):
-                        reply = service.open(replace(turn, choice=index), STREAM_START_S if body.stream else math.inf)
+                        choice = replace(turn, prompt_index=prompt_index, choice=index)
+                        reply = service.open(choice, STREAM_START_S if body.stream else math.inf)
                         replies.append(await stack.enter_async_context(reply))
                         _check_expansion(reply, len(turns) * body.n)
                 yield Choices(body, replies, [encoder_for(reply) for reply in replies], names)

@@ -1,5 +1,6 @@
 """What every route shares: JSON and error replies, and server-sent events."""
 
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from raysponse.api.transport.protocols import protocol_of
 from raysponse.core.errors import ApiError
+from raysponse.core.tenants import RateLimited
 from raysponse.core.wire import W, read
 
 if TYPE_CHECKING:  # Every replica imports this through the config's schema, and only an ingress needs the service.
@@ -60,6 +62,9 @@ def error_reply(error: ApiError, scope: Scope) -> Response:
     headers = protocol.headers()
     if error.status in (429, 503) and error.should_retry:
         headers["retry-after"] = str(RETRY_AFTER_S)
+    if isinstance(error, RateLimited):
+        headers["retry-after"] = str(math.ceil(error.wait_s))
+        headers["retry-after-ms"] = str(math.ceil(error.wait_s * 1000))
     if not error.should_retry:
         headers["x-should-retry"] = "false"
     return json_reply(protocol.envelope(error), protocol.status(error), headers)

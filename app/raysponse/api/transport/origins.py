@@ -5,7 +5,7 @@ Such a request carries the page's `Origin`, or, where the page's own name was re
 """
 
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -77,12 +77,13 @@ def allow_listed_origins(app: ASGIApp, policy: BrowserPolicy) -> ASGIApp:
 class RefuseForeignPages:
     """Middleware for a server without keys. It also covers WebSockets and simple POSTs, which CORS lets through."""
 
-    def __init__(self, app: ASGIApp, policy: BrowserPolicy) -> None:
+    def __init__(self, app: ASGIApp, policy: BrowserPolicy, is_keyless: Callable[[], bool]) -> None:
         self._app = app
+        self._is_keyless = is_keyless
         self._policy = policy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        refusal = self._refusal(scope) if scope["type"] != "lifespan" and self._is_keyless() else None
         answer = error_reply(refusal, scope) if refusal else self._app
         await answer(scope, receive, send)
 

@@ -5,6 +5,7 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raysponse.core.logs import logger
+from raysponse.core.tenants import tenant_name
 
 UNLOGGED_ROUTES = (
     "/v1/responses",
@@ -17,7 +18,7 @@ UNLOGGED_ROUTES = (
 
 
 class RequestLog:
-    """Middleware that logs a request's method, route and status."""
+    """Middleware that logs a request's method, route, status and tenant."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -31,6 +32,8 @@ class RequestLog:
                 route = getattr(scope.get("route"), "path", "-")  # Its pattern: the path itself is the client's text.
                 if message["status"] >= 400 or route not in UNLOGGED_ROUTES:
                     took_ms = (time.monotonic() - began) * 1000
-                    logger.info("%s %s %d total_ms=%.0f", scope["method"], route, message["status"], took_ms)
+                    tenant = tenant_name(scope["tenant"]) if "tenant" in scope else "-"
+                    line = "%s %s %d total_ms=%.0f tenant=%s"
+                    logger.info(line, scope["method"], route, message["status"], took_ms, tenant)
 
         await self._app(scope, receive, watch)

@@ -20,6 +20,7 @@ class Turn:
     instructions: str | None = None
     raw_prompt: str | list[int] | None = None  # In place of items: no template, and no parsing.
     choice: int = 0  # Which of several replies to one request this is. It is added to the seed.
+    prompt_index: int = 0  # Which of a request's several prompts this is.
 
     # Tools.
     tools: list[Tool] = field(default_factory=list)
@@ -58,6 +59,7 @@ class Turn:
     cache_key: str | None = None
     store: bool = False
     background: bool = False
+    is_batch: bool = False  # A line of a batch, which takes only spare capacity.
     previous_response_id: str | None = None
     conversation_id: str | None = None
     arrived: float = field(default_factory=time.monotonic, compare=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pydantic_core import from_json
 
 from raysponse.core.logs import logger
+from raysponse.core.tenants import tenant_name
 from raysponse.service.output.encoding import STATUSES
 from raysponse.service.output.events import CallItem, Outcome, OutputItem, Usage
 
@@ -16,6 +17,7 @@ class Report:
 
     id: str
     model: str
+    tenant: str
     arrived: float
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
@@ -49,7 +51,7 @@ class Monitor:
 
     def ended(self, report: Report) -> None:
         logger.info(
-            "%s %s model=%s input=%d cached=%d output=%d first_token_ms=%.0f total_ms=%.0f",
+            "%s %s model=%s input=%d cached=%d output=%d first_token_ms=%.0f total_ms=%.0f tenant=%s",
             report.id,
             report.status,
             report.model,
@@ -58,11 +60,16 @@ class Monitor:
             report.usage.output_tokens,
             (report.first_token_s or 0) * 1000,
             (time.monotonic() - report.arrived) * 1000,
+            tenant_name(report.tenant),
         )
 
     def encoded(self, model: str, tenant: str, tokens: int, seconds: float) -> None:
         """An embedder or a reranker has answered."""
-        logger.info("encoded model=%s input=%d total_ms=%.0f", model, tokens, seconds * 1000)
+        line = "encoded model=%s input=%d total_ms=%.0f tenant=%s"
+        logger.info(line, model, tokens, seconds * 1000, tenant_name(tenant))
+
+    def rate_limited(self, tenant: str, resource: str) -> None:
+        """A request was refused. Its 429 is in the log already."""
 
     def failed_over(self, stage: str, model: str = "") -> None:
         logger.warning("A replica of the %s was lost, and its work goes to another.", stage)

@@ -28,6 +28,8 @@ from raysponse.service.reply.monitor import Report
 from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import TurnWriter
+from raysponse.service.tenants.charge import Charge
+from raysponse.service.tenants.meter import Meter
 from raysponse.store.database import Database
 
 STREAM_START_S = 2.0  # Clients don't wait long for a stream's headers.
@@ -42,6 +44,7 @@ class ReplyContext:
     loader: Loader
     leases: ConversationLeases
     pipeline: Pipeline
+    meter: Meter
     silence_s: float = 15.0  # The longest that a stream goes without an event.
     open_replies: set["Reply"] = field(default_factory=set)
 
@@ -86,7 +89,8 @@ class Reply:
         self._history = history
         self._journal = journal or Journal()
         self._resumed = resumed
-        self._report = Report(self.id, model.name, turn.arrived)
+        self._report = Report(self.id, model.name, turn.tenant, turn.arrived)
+        self.charge = Charge(context.meter, turn, model.name)
         self._started: Started | None = None
         self._cancellation: Cancellation[Interruption] = Cancellation()
         self._abort: Cancellation[ApiError] = Cancellation()
@@ -110,7 +114,10 @@ class Reply:
         finally:
             if self._started:
                 self._report.usage = self._answer.usage
+                self.charge.settle(self._report.usage)
                 self._context.pipeline.monitor.ended(self._report)
+            else:
+                self.charge.refund()
 
     def __aiter__(self) -> AsyncIterator[list[Event]]:
         """Batches of events, none empty."""
@@ -156,6 +163,8 @@ class Reply:
     async def _prepare(self) -> None:
         context = self._context
         turn = self.turn
+        if not self._resumed:
+            await self.charge.admit_request()
         if turn.conversation_id:
             lease = context.leases.hold(turn.tenant, turn.conversation_id, self.id, is_held=bool(self._resumed))
             await self._stack.enter_async_context(lease)
@@ -178,6 +187,8 @@ class Reply:
             self._cancellation,
             self._may_refuse,
         )
+        if not self._resumed:
+            await self.charge.admit_prompt(len(plan.prompt.tokens))
 
     def _may_refuse(self) -> bool:
         return not (self._started or self._resumed)
@@ -207,9 +218,11 @@ class Reply:
         try:
             async with aclosing(self._answer.events()) as batches:
                 while True:
+                    is_replayed = self._journal.is_replaying
                     events = await self._abort.wait_for(partial(anext, batches, None))
                     if events is None:
                         break
+                    self.charge.advance(self._answer.usage, is_replayed=is_replayed)
                     yield events
             error = self._abort.reason
         except ApiError as failure:

@@ -97,6 +97,9 @@ class Runs:
             await asyncio.wait(self._tasks.values(), timeout=deadline - time.monotonic())
         unfinished = list(self._tasks.values())
         owners = [run.log.owner for run in self._writer.owned.values()]
+        for reply in self._context.open_replies:
+            if reply.is_run:
+                reply.charge.waive()
         for task in unfinished:
             task.cancel()
         if unfinished:
