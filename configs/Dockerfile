@@ -25,6 +25,8 @@ RUN pip install --no-cache-dir "/tmp/src[${EXTRAS}]" boto3 \
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Else Prometheus would need Ray's token, which also runs code.
 ENV RAY_AUTH_SKIP_METRICS=1
+# At Ray's 15, any other program would starve the replicas.
+ENV RAY_worker_niceness=0
 ENV XDG_CACHE_HOME=/cache RAYSPONSE_DATA_DIR=/data
 VOLUME /cache /data
 

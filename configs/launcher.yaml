@@ -27,8 +27,7 @@ available_node_types:
   head:
     node_config:
       InstanceType: m7i.2xlarge
-      # AWS's newest image with Docker and NVIDIA's driver. Ray's default has a driver too old for torch, which needs 580.
-      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image AMI_ID  # With Docker and NVIDIA's driver 580 or later. Ray's default is too old for torch.
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
     resources: {CPU: 8, steady: 1}

@@ -8,10 +8,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from itertools import count
 from pathlib import Path
 
 import psutil
+
+from support.nodes import lives
+from support.scripted import wait_until
 
 BRIDGE_IP = "10.77.0.1"  # The clients, PostgreSQL and Redis are here.
 ADDRESSES = {"head": "10.77.0.10", "one": "10.77.0.11", "other": "10.77.0.12"}
@@ -74,18 +78,26 @@ class Host:
 
     def cut_off(self):
         """Its packets vanish, and no connection is closed."""
+        self._say("is cut off")
         self.run(f"nft --file - <<'END'{CUT_OFF}END")
 
     def reconnect(self):
+        self._say("is connected again")
         self.run("nft delete table inet cut")
 
     def kill(self):
         if self._unshare.poll() is None:
-            self._init.kill()  # The kernel then kills the rest of its namespace.
+            self._say("is killed")
+            self._unshare.kill()  # The kernel then kills process 1, and with it the rest of its namespace.
             self._unshare.wait()
+            wait_until(lambda: not lives(self._init.pid))
             subprocess.run(["ip", "link", "delete", self._cable], capture_output=True)  # It may have gone already.
 
+    def _say(self, news):
+        print(f"{time.strftime('%X')} {self.name} {news}", flush=True)
+
     def _boot(self):
+        self._say("boots")
         namespaces = ["--net", "--pid", "--uts", "--mount-proc", "--fork", "--kill-child"]
         init = "echo; sleep infinity & wait"  # A shell, since process 1 must reap orphans.
         self._unshare = subprocess.Popen(["unshare", *namespaces, "bash", "-c", init], stdout=subprocess.PIPE)

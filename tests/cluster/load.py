@@ -116,7 +116,8 @@ class Load:
                 call.fault = repr(error)[:300]
             call.ended = time.monotonic()
             if call.fault:
-                time.sleep(1)
+                print(f"{time.strftime('%X')} {way} at {worker}, after {call.ended - call.began:.0f} s: {call.fault}")
+                time.sleep(5)
 
     def _print_summary(self):
         for way, worker in sorted({(call.way, call.worker) for call in self.calls}):

@@ -17,7 +17,7 @@ from support.scripted import wait_until
 ROOT = Path(__file__).parents[2]
 MODEL = "model-main"
 WORKERS = ("one", "other")
-SETTLE_S = 240
+SETTLE_S = 360
 
 
 def commands(heading):

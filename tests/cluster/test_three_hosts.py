@@ -45,7 +45,8 @@ def cluster(request):
         cluster = Cluster(folder, variables)
         stack.callback(cluster.stop)
         print(f"The hosts' disks, with Ray's logs, are in {folder}. They stay if a test fails.")
-        for name in ADDRESSES:
+        cluster.start("head")
+        for name in WORKERS:
             cluster.start(name)
         cluster.deploy()
         cluster.wait_until_whole()
