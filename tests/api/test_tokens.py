@@ -1,5 +1,6 @@
 import pytest
 
+from support.checkpoints import PLAIN
 from support.wire import refusal
 
 
@@ -45,3 +46,8 @@ def test_the_context_is_that_of_the_replicas(api, monkeypatch):
 
     monkeypatch.setattr(model, "probe", probe)
     assert post(api, "/tokenize", prompt="Hi").json()["max_model_len"] == 512
+
+
+def test_the_tokenizer_is_described(api):
+    reply = api.http.get(api.http.base_url.join("/tokenizer_info"), params={"model": "plain"})
+    assert reply.json() == {"eos_token": "<|im_end|>", "chat_template": PLAIN}

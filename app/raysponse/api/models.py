@@ -1,10 +1,12 @@
 """GET /v1/models."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
 from raysponse.api.transport.http import json_reply, service_of
+from raysponse.api.transport.protocols import Anthropic, protocol_of
 from raysponse.core.wire import JsonDict
 from raysponse.service.models.served_model import ServedModel
 
@@ -21,6 +23,9 @@ CODEX_EFFORTS = {"none": "No thinking", "low": "Brief thinking", "medium": "More
 async def list_models(request: Request) -> Response:
     models = service_of(request).models.values()
     await asyncio.gather(*(model.probe() for model in models))  # For the context that their replicas really have.
+    protocol = protocol_of(request.scope)
+    if isinstance(protocol, Anthropic):
+        return json_reply(_anthropic_page({model.name: model for model in models}), headers=protocol.headers())
     catalog = [_codex_entry(model, priority) for priority, model in enumerate(models, 1)]
     return json_reply({"object": "list", "data": [_card(model) for model in models], "models": catalog})
 
@@ -29,12 +34,36 @@ async def list_models(request: Request) -> Response:
 async def retrieve_model(request: Request, name: str) -> Response:
     model = service_of(request).model(name)
     await model.probe()
-    return json_reply(_card(model))
+    protocol = protocol_of(request.scope)
+    card = _anthropic_card(name, model) if isinstance(protocol, Anthropic) else _card(model)
+    return json_reply(card, headers=protocol.headers())
 
 
 def _card(model: ServedModel) -> JsonDict:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
     return card | {"max_model_len": model.context_tokens}
+
+
+def _anthropic_page(models: dict[str, ServedModel]) -> JsonDict:
+    cards = [_anthropic_card(name, model) for name, model in models.items()]
+    return {
+        "data": cards,
+        "has_more": False,
+        "first_id": next(iter(models), None),
+        "last_id": next(reversed(models), None),
+    }
+
+
+def _anthropic_card(name: str, model: ServedModel) -> JsonDict:
+    return {
+        "id": name,
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": model.context_tokens,
+        "max_tokens": model.context_tokens,
+    }
 
 
 def _codex_entry(model: ServedModel, priority: int) -> JsonDict:

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, as vLLM and llama.cpp have them."""
+"""POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM and llama.cpp have them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +63,13 @@ async def detokenize(request: Request) -> Response:
     body = await read_body(DetokenizeBody, request)
     text = await service.detokenize(service.model(body.model), tenant_of(request), body.tokens)
     return json_reply({"prompt": text, "content": text}, headers=ignored_header(body.ignored()))
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+    """With this, lm-eval uses the two routes above, and needs no copy of the tokenizer."""
+    prompter = service_of(request).model(model).prompter
+    return json_reply({**prompter.special_tokens, "chat_template": prompter.template})
 
 
 @contextmanager

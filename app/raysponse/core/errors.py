@@ -44,14 +44,16 @@ class ApiError(Exception):
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
-def context_exceeded(prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False) -> ApiError:
-    """Gateways and agents recognize an overflow by OpenAI's first sentence."""
+def context_exceeded(
+    prompt_tokens: int, context_tokens: int, *, is_estimate: bool = False, param: str = "input"
+) -> ApiError:
+    """Gateways and agents recognize an overflow by OpenAI's first sentence. `param` is the field to shorten."""
     count = f"about {prompt_tokens}" if is_estimate else prompt_tokens
     message = (
         f"This model's maximum context length is {context_tokens} tokens. However, your request has {count} input"
-        " tokens, which leaves no room to answer. Please reduce the length of the input."
+        f" tokens, which leaves no room to answer. Please reduce the length of the {param}."
     )
-    return ApiError(message, "input", "context_length_exceeded")
+    return ApiError(message, param, "context_length_exceeded")
 
 
 def server_error(message: str = "The server failed while answering.", *, should_retry: bool = True) -> ApiError:

@@ -52,7 +52,7 @@ class Prompter:
         self._checkpoint = checkpoint
         self._embedding_size: int | None = checkpoint.config.get("vocab_size")
         pretrained = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
-        self._special_tokens = pretrained.special_tokens_map
+        self.special_tokens = pretrained.special_tokens_map
         start_token = pretrained.decode(pretrained.encode(""))
         self._chatml = start_token + CHATML
         sources = find_templates(checkpoint, pretrained.chat_template) or TemplateSources(self._chatml, self._chatml)
@@ -184,7 +184,7 @@ class Prompter:
         return renderer
 
     def _renderer(self, source: str, tokenizer: PromptTokenizer) -> Renderer:
-        return Renderer(Template(source, self._special_tokens), tokenizer, self.family, self._checkpoint.towers)
+        return Renderer(Template(source, self.special_tokens), tokenizer, self.family, self._checkpoint.towers)
 
     def _prompt_tokenizer(self, pretrained: PreTrainedTokenizerFast, source: str) -> PromptTokenizer:
         markers = [*self.family.markers, *self.family.stops, THINK.open, THINK.close, RESULT.open, RESULT.close]

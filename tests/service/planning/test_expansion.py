@@ -66,6 +66,17 @@ def test_text_far_past_the_context_is_not_tokenized(api, tokenized, fields):
     assert max(tokenized) < 70_000
 
 
+@pytest.mark.parametrize("characters", [5000, 900_000])
+def test_a_schema_that_alone_fills_the_context_is_named(api, characters):
+    schema = {"description": MEGABYTE[:characters]}
+    replies = [
+        api.post(text={"format": {"type": "json_schema", "schema": schema}}),
+        api.post("/chat/completions", messages=[{"role": "user", "content": "Hi"}], guided_json=schema),
+        api.post(input=MEGABYTE[:characters], json_schema={"type": "object"}),
+    ]
+    assert list(map(refusal, replies)) == [(400, "text.format.schema"), (400, "guided_json"), (400, "input")]
+
+
 def test_a_long_stored_history_is_refused_or_truncated_without_tokenizing_it(api, tokenized):
     items = [{"role": role, "content": MEGABYTE} for role in ("user", "assistant") * 5]
     conversation = api.sdk.conversations.create(items=items).id

@@ -74,6 +74,8 @@ class Anthropic(Protocol):
         overflow = OVERFLOW.search(message) if error.code == "context_length_exceeded" else None
         if overflow:  # Claude Code compacts and retries on exactly these words. An answer needs one token.
             message = f"prompt is too long: {overflow['prompt']} tokens > {int(overflow['context']) - 1} maximum"
+            if error.param not in ("input", "messages"):
+                message += f". Reduce the length of {error.param}."
         return {"type": "error", "error": {"type": kind, "message": message}, "request_id": self.request_id}
 
 

@@ -1,5 +1,6 @@
 """Renders a turn's prompt, with its settings resolved and its tools chosen."""
 
+import json
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,12 +13,13 @@ from raysponse.core.request.output_spec import OutputSpec
 from raysponse.core.request.settings import Settings
 from raysponse.core.request.tools import Function
 from raysponse.core.request.turn import LoadedTurn, Turn
+from raysponse.core.wire import JsonDict
 from raysponse.prompt.prompter import Prompt
 from raysponse.service.defaults.resolve import Resolved
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import check_kinds, with_soundtracks
 from raysponse.service.planning.compaction import context_of
-from raysponse.service.planning.size import check_size, transcript_of
+from raysponse.service.planning.size import check_size, estimate_tokens, transcript_of
 from raysponse.service.planning.toolbox import Toolbox
 from raysponse.service.planning.truncation import is_user, truncate
 from raysponse.store.encryption import Cipher
@@ -65,10 +67,22 @@ def render(
     if only_counts:
         max_tokens = max(max_tokens, min(MAX_CONTEXTS_TO_COUNT * model.context_tokens, MAX_TOKENS_TO_COUNT))
     if turn.raw_prompt is None:
+        if spec.schema:
+            _check_schema(spec.schema, spec.schema_param, model, max_tokens if only_counts else model.context_tokens)
         prompt = _chat_prompt(turn, context.items, functions, spec, model, resolved, max_tokens)
     else:
         prompt = _raw_prompt(turn.raw_prompt, model, max_tokens)
     return Rendered(loaded, model, resolved, toolbox, spec, prompt)
+
+
+def _check_schema(schema: JsonDict, param: str, model: ServedModel, max_tokens: int) -> None:
+    """The prompt shows the schema. If that alone fills the context, no shorter input would help."""
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) < max_tokens:
+        return
+    tokens = estimate_tokens(text, model)
+    if tokens >= max_tokens:
+        raise context_exceeded(tokens, model.context_tokens, is_estimate=True, param=param)
 
 
 def _raw_prompt(prompt: str | list[int], model: ServedModel, max_tokens: int) -> Prompt:
