@@ -69,6 +69,13 @@ def test_a_finished_grammar_ends_the_reply(grammar, text, ignore_eos):
     assert run(job(grammar, ignore_eos=ignore_eos)) == [(text, "stop")]
 
 
+@pytest.mark.parametrize(
+    ("prefill", "result"), [("aé", ("c", "stop")), ("aéc", ("", "stop")), ("b", ("invalid_value", False))]
+)
+def test_a_grammar_goes_on_from_a_prefill(prefill, result):
+    assert run(replace(job(), constraints=ConstraintSpec('start: "aéc"', prefill=prefill))) == [result]
+
+
 def test_a_failure_is_its_own_sequences_alone():
     jobs = job("start: missing"), job('start: "ab"', seed=UNRULY), job('start: "ab"'), job()
     assert run(*jobs) == [("grammar_failed", False), ("grammar_failed", True), ("ab", "stop"), ("zzzzzz", "length")]

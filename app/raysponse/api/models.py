@@ -1,6 +1,7 @@
 """GET /v1/models."""
 
 import asyncio
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
@@ -25,7 +26,7 @@ async def list_models(request: Request) -> Response:
     await asyncio.gather(*(model.probe() for model in models))  # For the context that their replicas really have.
     protocol = protocol_of(request.scope)
     if isinstance(protocol, Anthropic):
-        return json_reply(_anthropic_page({model.name: model for model in models}), headers=protocol.headers())
+        return json_reply(_anthropic_page(models), headers=protocol.headers())
     catalog = [_codex_entry(model, priority) for priority, model in enumerate(models, 1)]
     return json_reply({"object": "list", "data": [_card(model) for model in models], "models": catalog})
 
@@ -44,7 +45,10 @@ def _card(model: ServedModel) -> JsonDict:
     return card | {"max_model_len": model.context_tokens}
 
 
-def _anthropic_page(models: dict[str, ServedModel]) -> JsonDict:
+def _anthropic_page(served: Collection[ServedModel]) -> JsonDict:
+    """With aliases, since Claude Code offers only the models whose names begin with claude or anthropic."""
+    models = {model.name: model for model in served}
+    models |= {alias: model for model in served for alias in model.aliases if "*" not in alias}
     cards = [_anthropic_card(name, model) for name, model in models.items()]
     return {
         "data": cards,

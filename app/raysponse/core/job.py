@@ -83,6 +83,7 @@ class CallMarkup:
 class ConstraintSpec:
     grammar: str | None = None  # For llguidance. It spans the whole output, and leaves the reasoning's words free.
     budget: Budget | None = None
+    prefill: str = ""  # The grammar's first text, which the prompt ends with and the output continues.
 
 
 Finish = Literal["stop", "length"]

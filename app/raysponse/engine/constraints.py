@@ -81,6 +81,16 @@ class Grammar:
         self.consume(token)
         self._last_cost_s = time.perf_counter() - started
 
+    def read_prefill(self, text: str, cancelled: threading.Event | None) -> None:
+        """Any tokens with these bytes will do, so they need not be the prompt's."""
+        for token in self._table.greedy_tokenize(text):
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            self.replay(token)
+            if self._matcher.is_error():
+                message = "The prefill, which the answer is to continue, is not a start of its schema or grammar."
+                raise ApiError(message, code="invalid_value")
+
     def compute_mask(self) -> bytes:
         started = time.thread_time()
         mask = self._matcher.compute_bitmask()
@@ -210,6 +220,7 @@ class ConstraintFactory:
             with self._table_lock:
                 table = self._table(job.end_tokens)
             grammar = Grammar(self._matcher(table, job.constraints.grammar).deep_copy(), table, self._deadline)
+            grammar.read_prefill(job.constraints.prefill, cancelled)
         limit = None
         budget = job.constraints.budget
         if budget and budget.tokens is not None:

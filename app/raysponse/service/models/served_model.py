@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import glob
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from fnmatch import fnmatchcase
 from functools import partial
 
 from raysponse.core.job import Job, ReplicaMessage
@@ -48,6 +50,7 @@ class ServedModel:
     ) -> None:
         self.name = name
         self.adapter = ""  # The LoRA adapter that is served under this name, if any.
+        self.aliases: list[str] = []  # More names, in which * matches any text.
         self.created = int(time.time())
         self.fingerprint = fingerprint
         self.max_context_tokens = min(source.context_tokens, context_tokens or source.context_tokens)
@@ -82,6 +85,19 @@ class ServedModel:
     def estimate_tokens(self, prompt: Prompt) -> int:
         """Its length, with a guess for media: only a replica knows theirs."""
         return len(prompt.tokens) + len(prompt.media) * self.media_tokens
+
+
+def find_by_alias(name: str, models: Iterable[ServedModel]) -> ServedModel | None:
+    """The model whose alias matches most closely."""
+    found = [(alias, model) for model in models for alias in model.aliases if _matches(name, alias)]
+    if not found:
+        return None
+    _, model = max(found, key=lambda pair: (pair[0] == name, len(pair[0].replace("*", ""))))
+    return model
+
+
+def _matches(name: str, alias: str) -> bool:
+    return fnmatchcase(name, "*".join(map(glob.escape, alias.split("*"))))
 
 
 class ModelChanged(Exception):
