@@ -12,7 +12,7 @@ from ray.serve.context import _get_global_client
 
 from raysponse.api.app import create_app
 from raysponse.api.transport.origins import BrowserPolicy
-from raysponse.core.errors import ApiError, StartupError
+from raysponse.core.errors import ApiError, StartupError, TransientStartupError
 from raysponse.core.logs import log_failure, logger
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
@@ -24,13 +24,14 @@ from raysponse.service.state.retention import keep_house
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.store import apps
 from raysponse.store.database import App, Database
-from raysponse.store.encryption import Cipher, check_keys
-from raysponse.store.migrate import migrate
+from raysponse.store.encryption import Cipher
+from raysponse.store.migrate import migrate_with_keys
 
 from . import remote
 from .config.installation import Installation, is_loopback
 from .config.schema import AppConfig, UserConfig
 from .config.validation import validated
+from .lifecycle.retries import through_outages
 from .metrics import MetricsMonitor
 from .remote import Handle
 from .replica import show_logs
@@ -57,7 +58,7 @@ class IngressReplica:
 
         REGISTRY.load(config.plugins, installation.plugins)
         cipher = Cipher(installation.encryption_keys)
-        database = await _open_store(config, installation, cipher)
+        database = await through_outages(_open_store)(config, installation, cipher)
         files = Files(database, config.file_store)
         if config.file_store:
             await files.check()
@@ -116,12 +117,11 @@ def listening_host() -> str | None:
 async def _open_store(config: AppConfig, installation: Installation, cipher: Cipher) -> Database:
     app = App(serve.get_replica_context().app_name, ray.get_runtime_context().get_session_name(), installation.id)
     database = Database(installation.store, app)
-    await migrate(database)
+    await migrate_with_keys(database, cipher, installation.lost_key_ids, installation.audience(config))
     try:
-        await check_keys(database, cipher, installation.lost_key_ids, installation.audience(config))
         await database.write(apps.register, app, config.retention_days, cipher.key_ids[0])
     except ApiError as error:
-        raise StartupError(error.message) from None
+        raise TransientStartupError(error.message) from None
     return database
 
 

@@ -17,16 +17,19 @@ from ray import serve
 from ray.serve._private.api import serve_start  # What `serve run` calls; no public function takes a whole config.
 from ray.serve._private.constants import SERVE_DEFAULT_APP_NAME
 from ray.serve.config import gRPCOptions
-from ray.serve.schema import ServeDeploySchema
+from ray.serve.schema import DeploymentStatusOverview, ServeDeploySchema
 from rich.console import Console
 
 from raysponse.core.errors import StartupError
+from raysponse.core.progress import PROGRESS
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 from ..config.schema import AppConfig, ModelConfig
 from ..config.vllm import check_source
 from ..ingress import INGRESS
+from ..lifecycle.reports import timings
+from ..lifecycle.retries import through_outages
 from ..remote import reason
 from .preflight import check_address, check_installation, check_memory, check_vllm, checked_apps
 from .serve_file import our_applications
@@ -35,6 +38,7 @@ from .watchdog import start_watchdog
 DASHBOARD_PORT = 8265
 OBJECT_STORE_BYTES = 256 << 20  # Jobs and chunks travel by gRPC. Ray's default would claim a third of the memory.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+OUTAGE_S = 60  # How long a start waits for the store, the hub or a bucket.
 SAME_SIGNAL_S = 0.05
 SIGNAL_CHECK_S = 0.2
 LAST_EVENTS_S = 0.3  # For them to pass through the proxy.
@@ -43,18 +47,22 @@ DRAIN_MARGIN_S = 3  # Beyond `drain_s`, a replica that has not answered is given
 
 def launch(document: JsonDict, console: Console) -> None:
     """Serve until a stop signal comes."""
+    PROGRESS.begin("checking the config and the store", began_at=psutil.Process().create_time())
     apps = _apps_by_name(document)
     config = ServeDeploySchema.model_validate(document)
     host = config.http_options.host
     port = config.http_options.port
     for name, app in apps.items():
-        check_installation(name, app, host)
+        through_outages(check_installation, console.print, OUTAGE_S)(name, app, host)
     check_address(host, port)
+    PROGRESS.begin("fetching files")
     _fetch_models([model for app in apps.values() for model in app.models], console)
     watchdog = start_watchdog()
     try:
         dashboard = _start(config, console)
+        PROGRESS.begin("starting replicas")
         _wait_until_running(config, console)
+        console.print(f"Started in {timings(PROGRESS.finish())}.")
         console.print(f"Dashboard: http://{dashboard}  (its token is in {Path.home() / '.ray' / 'auth_token'})")
         url_host = f"[{host}]" if ":" in host else host
         console.print(f"API:       http://{url_host}:{port}/v1")
@@ -81,7 +89,8 @@ def _fetch_models(models: list[ModelConfig], console: Console) -> None:
     for model in models:
         check_vllm(model)
         console.print(f"Fetching {model.model}")
-        source = ModelSource.fetch(model.model, model.revision, weights=model.warm_replicas > 0)
+        fetch = through_outages(ModelSource.fetch, console.print, OUTAGE_S)
+        source = fetch(model.model, model.revision, weights=model.warm_replicas > 0)
         check_source(model, source)
         if model.warm_replicas:
             warm.append((model, source))
@@ -90,6 +99,7 @@ def _fetch_models(models: list[ModelConfig], console: Console) -> None:
 
 def _start(config: ServeDeploySchema, console: Console) -> str:
     console.print("Starting Ray")
+    PROGRESS.begin("starting Ray")
     interrupt = _Interrupt()
     _on_stop_signals(interrupt)
     context = ray.init(
@@ -99,6 +109,7 @@ def _start(config: ServeDeploySchema, console: Console) -> str:
         logging_level=logging.ERROR,
     )
     _on_stop_signals(interrupt)  # Ray has put its own in place.
+    PROGRESS.begin("starting Serve")
     client = serve_start(
         http_options=config.http_options.model_dump(),
         proxy_location=config.proxy_location,
@@ -126,7 +137,7 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
             deployments = {}
             for app in applications:
                 deployments.update(app.deployments)
-            failures = [one.message for one in deployments.values() if one.status == "DEPLOY_FAILED"]
+            failures = [one.message for one in deployments.values() if _has_failed(one)]
             failures += [app.message for app in applications if app.status == "DEPLOY_FAILED"]
             if failures:
                 raise StartupError(reason(failures[0]))  # A deployment's message says more than its application's.
@@ -137,7 +148,12 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
                     shown.add(line)
             if sum(app.status == "RUNNING" for app in applications) == len(config.applications):
                 return
-            time.sleep(0.5)
+            time.sleep(0.2)
+
+
+def _has_failed(deployment: DeploymentStatusOverview) -> bool:
+    """Serve would try a replica that has refused to start twice more."""
+    return deployment.status == "DEPLOY_FAILED" or "StartupError: " in deployment.message
 
 
 def _drain(apps: dict[str, AppConfig], console: Console) -> None:

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from ray.serve.schema import ServeDeploySchema
 
-from raysponse.core.errors import ApiError, StartupError
+from raysponse.core.errors import StartupError
 from raysponse.core.free_memory import free_host_memory
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 from raysponse.service.defaults.resolve import check_defaults
 from raysponse.store.database import App, Database
-from raysponse.store.encryption import Cipher, check_keys
-from raysponse.store.migrate import migrate
+from raysponse.store.encryption import Cipher
+from raysponse.store.migrate import migrate_with_keys
 
 from ..config.installation import Installation
 from ..config.lora import Adapter
@@ -67,11 +67,8 @@ def check_installation(name: str, app: AppConfig, host: str) -> None:
 async def _check_store(name: str, app: AppConfig, installation: Installation) -> None:
     database = Database(installation.store, App(name, installation_id=installation.id))
     try:
-        await migrate(database)
         cipher = Cipher(installation.encryption_keys)
-        await check_keys(database, cipher, installation.lost_key_ids, installation.audience(app))
-    except ApiError as error:
-        raise StartupError(error.message) from None
+        await migrate_with_keys(database, cipher, installation.lost_key_ids, installation.audience(app))
     finally:
         await database.engine.dispose()
 

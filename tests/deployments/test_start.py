@@ -2,7 +2,9 @@
 
 import shutil
 import socket
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from raysponse.deployments.cli import preflight
 from raysponse.deployments.cli.serve_file import load, our_args
 from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.schema import AppConfig, ModelConfig
+from raysponse.store.schema import FORMAT_TABLE
 from support.cluster import RAYSPONSE, environment, free_port, write_config
 
 
@@ -101,10 +104,12 @@ def test_serves_own_commands_refuse_an_open_address_too(tmp_path, monkeypatch):
         graph.build({"models": [{"model": "any"}]})
 
 
-def test_a_lost_encryption_key_is_not_replaced(tmp_path):
+def test_a_lost_encryption_key_is_not_replaced_and_the_store_stays_as_the_earlier_release_left_it(tmp_path):
     store = shutil.copy(Path(__file__).parents[1] / "store/formats/1.db", tmp_path)
     assert "encryption key" in complaint(tmp_path, "any/model", "--store", f"sqlite:///{store}")
     assert list(tmp_path.rglob("encryption.key")) == []
+    with closing(sqlite3.connect(store)) as db:
+        assert db.execute(f"SELECT version_num FROM {FORMAT_TABLE}").fetchall() == [("1",)]
 
 
 def test_an_open_address_and_a_key_that_would_be_lost_are_warned_of(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 from raysponse.core.errors import StartupError
 from raysponse.store import apps, conversations
 from raysponse.store.database import App
-from raysponse.store.encryption import Cipher, check_keys
-from raysponse.store.migrate import migrate
+from raysponse.store.encryption import Cipher
+from raysponse.store.migrate import migrate_with_keys
 from store.databases import sql, using
 
 CHAT = App("chat", "a cluster", "our folder")
@@ -19,8 +19,7 @@ AUDIENCE = apps.Audience(["capable"], [""])
 
 def start(url, *secrets, lost=(), app=CHAT, audience=AUDIENCE):
     async def work(database):
-        await migrate(database)
-        await check_keys(database, Cipher(secrets), lost, audience)
+        await migrate_with_keys(database, Cipher(secrets), lost, audience)
         await database.write(apps.register, app, None, Cipher(secrets).key_ids[0])
 
     using(url, work, app)

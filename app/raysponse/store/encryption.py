@@ -9,10 +9,11 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import StartupError
 from raysponse.store import apps
-from raysponse.store.database import Database
+from raysponse.store.database import App
 
 VERSION = "rs1"
 NONCE_BYTES = 12
@@ -44,11 +45,11 @@ class Cipher:
 
 
 async def check_keys(
-    database: Database, cipher: Cipher, lost_key_ids: Collection[str], audience: apps.Audience
+    db: AsyncConnection, app: App, cipher: Cipher, lost_key_ids: Collection[str], audience: apps.Audience
 ) -> None:
     """Stop the start if the store holds items that this app encrypted under a key that it no longer has."""
-    needed = await database.read(apps.needed_keys, database.app)
-    unnamed, perhaps_ours = await database.read(apps.unnamed_keys, audience)
+    needed = await apps.needed_keys(db, app)
+    unnamed, perhaps_ours = await apps.unnamed_keys(db, audience)
     if unnamed.isdisjoint(cipher.key_ids):  # An app that has one of format 1's keys has kept its own.
         needed |= perhaps_ours
     missing = sorted(needed - {*cipher.key_ids, *lost_key_ids})

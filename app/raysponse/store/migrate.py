@@ -1,6 +1,8 @@
 """Brings a store to today's format, once, however many replicas start together."""
 
 import asyncio
+import ssl
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,10 +14,12 @@ from sqlalchemy import Connection, NullPool
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
-from raysponse.core.errors import StartupError
+from raysponse.core.errors import StartupError, TransientStartupError
 from raysponse.core.logs import logger
+from raysponse.store.apps import Audience
 from raysponse.store.database import Database
-from raysponse.store.failures import DISK_FULL, describe
+from raysponse.store.encryption import Cipher, check_keys
+from raysponse.store.failures import DISK_FULL, describe, is_transient
 from raysponse.store.schema import FORMAT_TABLE
 from raysponse.store.sqlite_file import SqliteFile
 from raysponse.store.url import create_postgres_engine
@@ -25,38 +29,59 @@ LOCK_WAIT_S = 600  # Another replica may be migrating a large store.
 SCRIPTS = Path(__file__).with_name("migrations")
 SCRUBBED = 1  # SQLite's `user_version`, once no text that format 1 deleted is left in the file.
 
+Check = Callable[[AsyncConnection], Awaitable[None]]
 
-async def migrate(database: Database) -> None:
+
+async def migrate_with_keys(
+    database: Database, cipher: Cipher, lost_key_ids: Collection[str], audience: Audience
+) -> None:
+    """A start that lacks an encryption key is refused, and leaves the store's format as it was."""
+    await migrate(database, lambda db: check_keys(db, database.app, cipher, lost_key_ids, audience))
+
+
+async def migrate(database: Database, check: Check | None = None) -> None:
+    """`check` sees the store in today's format. If it raises, the store stays as it was, for the earlier release."""
     try:
         if database.file:
-            await _migrate_sqlite(database, database.file)
+            await _migrate_sqlite(database, database.file, check)
         else:
-            await _migrate_postgres(database)
+            await _migrate_postgres(database, check)
+    except StartupError:
+        raise
     except Exception as error:
-        raise StartupError(f"The store {database.url.database} can't be opened: {describe(error)}.") from None
+        is_outage = not database.file and is_transient(error) and not _is_misconfigured(error)
+        kind = TransientStartupError if is_outage else StartupError
+        raise kind(f"The store {database.url.database} can't be opened: {describe(error)}.") from None
 
 
-async def _migrate_postgres(database: Database) -> None:
+def _is_misconfigured(error: Exception) -> bool:
+    """A certificate that is refused or can't be read is an OSError, as a server that is down is."""
+    return isinstance(error, ssl.SSLCertVerificationError | PermissionError)
+
+
+async def _migrate_postgres(database: Database, check: Check | None) -> None:
     # An engine of its own, since these statements may take longer than a request's.
     engine = create_postgres_engine(database.url, poolclass=NullPool)
     async with engine.begin() as db:
         await db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({LOCK})")
         await db.run_sync(_upgrade)
+        if check:
+            await check(db)
 
 
-async def _migrate_sqlite(database: Database, file: SqliteFile) -> None:
+async def _migrate_sqlite(database: Database, file: SqliteFile, check: Check | None) -> None:
     await asyncio.to_thread(file.create)
     is_disk_full = await asyncio.to_thread(file.is_disk_full)
     if is_disk_full:
         logger.error(DISK_FULL)
         await asyncio.to_thread(file.release_reserve)  # The server must start for anything to be deleted.
-    await _upgrade_sqlite(database)
+    await _upgrade_sqlite(database, check)
     await asyncio.to_thread(file.make_private)
     if not is_disk_full:
         await database.tidy()
 
 
-async def _upgrade_sqlite(database: Database) -> None:
+async def _upgrade_sqlite(database: Database, check: Check | None) -> None:
     engine = create_async_engine(
         database.url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args={"timeout": LOCK_WAIT_S}
     )
@@ -64,6 +89,8 @@ async def _upgrade_sqlite(database: Database) -> None:
         await db.exec_driver_sql("PRAGMA secure_delete = ON")
         await db.exec_driver_sql("BEGIN IMMEDIATE")
         await db.run_sync(_upgrade)
+        if check:
+            await check(db)
         await db.exec_driver_sql("COMMIT")
         await _scrub(db)
         with suppress(DBAPIError):  # This one doesn't wait for a lock, but its holder comes here too.
