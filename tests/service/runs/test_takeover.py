@@ -259,7 +259,8 @@ def test_a_server_that_stops_while_its_store_is_locked_still_ends_its_streams(tm
                 list(run)
 
 
-def test_a_stopping_server_ends_its_streams_and_the_next_resumes_its_runs(tmp_path):
+def test_a_stopping_server_ends_its_streams_and_the_next_resumes_its_runs(tmp_path, caplog):
+    caplog.set_level("INFO")
     text = "x" * 1500
     with scripted_server(tmp_path, runner=Reciter(pause_s=0.005)) as first, ThreadPoolExecutor(1) as pool:
         run = first.sdk.responses.create(input=f"SAY {text}", background=True, stream=True)
@@ -275,6 +276,7 @@ def test_a_stopping_server_ends_its_streams_and_the_next_resumes_its_runs(tmp_pa
             with pytest.raises(openai.APIError, match="stopping"):
                 list(stream)
         draining.result()
+    assert f"{id} handed_over " in caplog.text
     with scripted_server(tmp_path, runner=Reciter()) as second:
         events = list(read_events(second.http.get(f"/responses/{id}?stream=true")))
         assert outline(final_of(events)) == [("message", text)]

@@ -19,6 +19,7 @@ class Report:
     model: str
     tenant: str
     arrived: float
+    is_run: bool = False
     usage: Usage = field(default_factory=Usage)
     outcome: Outcome | None = None
     first_token: float | None = None
@@ -30,7 +31,9 @@ class Report:
 
     @property
     def status(self) -> str:
-        return STATUSES[self.outcome.finish] if self.outcome else "abandoned"
+        if self.outcome:
+            return STATUSES[self.outcome.finish]
+        return "handed_over" if self.is_run else "abandoned"  # A run outlives its client, and goes on elsewhere.
 
     @property
     def first_token_s(self) -> float | None:

@@ -89,7 +89,7 @@ class Reply:
         self._history = history
         self._journal = journal or Journal()
         self._resumed = resumed
-        self._report = Report(self.id, model.name, turn.tenant, turn.arrived)
+        self._report = Report(self.id, model.name, turn.tenant, turn.arrived, self.is_run)
         self.charge = Charge(context.meter, turn, model.name)
         self._started: Started | None = None
         self._cancellation: Cancellation[Interruption] = Cancellation()
