@@ -11,7 +11,7 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raysponse.api.transport.http import error_reply
-from raysponse.api.transport.paths import base_url_hint, route_path
+from raysponse.api.transport.paths import PROBE_PATHS, base_url_hint, route_path
 from raysponse.api.transport.protocols import protocol_of
 from raysponse.core.errors import ApiError, StartupError
 from raysponse.core.tenants import NAME, digest_of, tenant_id, unnamed_tenant_id
@@ -19,7 +19,7 @@ from raysponse.core.tenants import NAME, digest_of, tenant_id, unnamed_tenant_id
 if TYPE_CHECKING:  # Only an ingress needs the service.
     from raysponse.service.tenants.keyring import Keyring
 
-OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
+OPEN_PATHS = ("/", "/docs", "/openapi.json", *PROBE_PATHS)
 NO_LONGER_VALID = "The API key is missing or no longer valid."
 
 

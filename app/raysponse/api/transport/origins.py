@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raysponse.api.transport.http import error_reply
-from raysponse.api.transport.paths import route_path
+from raysponse.api.transport.paths import PROBE_PATHS, route_path
 from raysponse.core.errors import ApiError
 
 ANY = "*"
@@ -91,7 +91,7 @@ class RefuseForeignPages:
         headers = Headers(scope=scope)
         host = headers.get("host")
         # A load balancer's probe may use any name, and learns nothing.
-        if host and route_path(scope) != "/health" and not self._is_allowed_host(host):
+        if host and route_path(scope) not in PROBE_PATHS and not self._is_allowed_host(host):
             message = "This server has no API key, and is not known by this Host. List the name in `allowed_hosts`."
             return ApiError(message, "Host", "host_not_allowed", 403)
         origin = headers.get("origin")

@@ -3,6 +3,8 @@
 from starlette.routing import Match
 from starlette.types import Scope
 
+PROBE_PATHS = ("/health", "/ready", "/live")  # They need no key, no place in the queue, and no line in the log.
+
 
 def route_path(scope: Scope) -> str:
     """The path that the router matches: the request's, less the application's route prefix."""

@@ -4,6 +4,7 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from raysponse.api.transport.paths import PROBE_PATHS
 from raysponse.core.logs import logger
 from raysponse.core.tenants import tenant_name
 
@@ -13,7 +14,7 @@ UNLOGGED_ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/messages",
-    "/health",
+    *PROBE_PATHS,
 )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from raysponse.api.transport.http import error_reply
-from raysponse.api.transport.paths import route_path
+from raysponse.api.transport.paths import PROBE_PATHS, route_path
 from raysponse.core.errors import ApiError
 
 MAX_REQUESTS = 4096  # Serve gives an ingress this many at once.
@@ -23,7 +23,7 @@ class FairSlots:
         self._held: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or route_path(scope) == "/health":
+        if scope["type"] == "lifespan" or route_path(scope) in PROBE_PATHS:
             return await self._app(scope, receive, send)
         tenant = scope.get("tenant", "")
         if self._held[tenant] >= MAX_REQUESTS - SPARE - self._held.total():
