@@ -1,24 +1,27 @@
 """`raysponse doctor`: what serving a model would do, found without a server, and without loading any weights."""
 
 import json
+import shutil
 from collections.abc import Iterator
 
 import transformers
 from rich.console import Console
 from rich.table import Table
 
-from raysponse.backend.forecast import FusedForecast, forecast
+from raysponse.backend.forecast import FusedForecast, forecast, gpu_forecast
 from raysponse.core.errors import StartupError
 from raysponse.core.request.settings import Settings
 from raysponse.core.source.adapter import ADAPTER_CONFIG
 from raysponse.core.source.files import read_json
 from raysponse.core.source.model_source import ModelSource
+from raysponse.core.source.room import stored_bytes
 from raysponse.core.wire import JsonDict
 from raysponse.formats.detect import evidence
 from raysponse.formats.spelling.builtin_syntaxes import REASONING_PARSERS, TOOL_PARSERS
 from raysponse.prompt.capabilities import remedies
 from raysponse.service.models.served_model import ServedModel
 
+from ..config.lora import Adapter
 from ..config.schema import ModelConfig
 from ..config.vllm import check_source
 from ..served_models import served_model
@@ -27,8 +30,8 @@ from .preflight import GIB, check_vllm, checked_apps, host_bytes
 Findings = Iterator[tuple[str, str]]
 
 
-def examine(document: JsonDict, console: Console) -> bool:
-    """Prints a report on each model, and returns whether all fit this machine.
+def examine(document: JsonDict, console: Console, gpu_gib: float | None = None) -> bool:
+    """Prints a report on each model, and returns whether all fit this machine, or GPUs of the given size.
 
     What would stop the start is raised as the StartupError that the start would give.
     """
@@ -39,7 +42,10 @@ def examine(document: JsonDict, console: Console) -> bool:
             source = ModelSource.fetch(config.model, config.revision, weights=False)
             check_source(config, source)
             _check_files(source)
-            engine_findings, fits = _engine(config, source)
+            if _needs_other_gpu(config, gpu_gib):
+                engine_findings, fits = _on_gpu(config, source, gpu_gib)
+            else:
+                engine_findings, fits = _engine(config, source)
             model = served_model(config, app, source)
             table = Table("", "", title=config.served_name, title_justify="left", box=None, show_header=False)
             for topic, finding in (*_files(source), *_format(config, model), *_defaults(model), *engine_findings):
@@ -118,6 +124,59 @@ def _engine(config: ModelConfig, source: ModelSource) -> tuple[list[tuple[str, s
         except StartupError as error:
             return [*findings, ("Cache", f"DOES NOT FIT: {error}")], False
     return findings, fits
+
+
+def _needs_other_gpu(config: ModelConfig, gpu_gib: float | None) -> bool:
+    """Whether a model is to be judged for a GPU that this machine doesn't have."""
+    gpus = config.ray_actor_options.get("num_gpus")
+    if config.device == "cpu" or (gpus == 0 and config.device == "auto"):
+        return False
+    wants_gpu = config.device == "cuda" or bool(gpus) or config.tensor_parallel > 1
+    return bool(gpu_gib) or (wants_gpu and not shutil.which("nvidia-smi"))
+
+
+def _on_gpu(config: ModelConfig, source: ModelSource, gpu_gib: float | None) -> tuple[list[tuple[str, str]], bool]:
+    share = min(1, config.ray_actor_options.get("num_gpus") or 1)
+    share_bytes = int(gpu_gib * share * GIB) if gpu_gib else None
+    place = "a GPU to itself" if share == 1 else f"{share:g} of a GPU"
+    if config.engine == "vllm":
+        return _vllm_on_gpu(config, source, share_bytes)
+    found = gpu_forecast(source, config.engine_options)
+    least_gib = found.least_share_bytes() / share / GIB
+    needs = f"its weights take {found.weight_bytes / GIB:.1f} GiB; with {place}, one of {least_gib:.1f} GiB is enough"
+    findings = [("Engine", found.path), ("GPU", needs)]
+    if not share_bytes:
+        return findings, True
+    capacity = found.capacity(share_bytes)
+    if not capacity:
+        return [*findings, ("Memory", f"DOES NOT FIT in {share_bytes / GIB:.1f} GiB with a cache")], False
+    findings.append(("Memory", f"fits in {share_bytes / GIB:.1f} GiB"))
+    if found.token_bytes:
+        tokens = capacity.block_count * capacity.block_size
+        findings.append(
+            ("Cache", f"it has room for a context of {capacity.context_tokens} tokens, and {tokens} in all")
+        )
+    return findings, True
+
+
+def _vllm_on_gpu(
+    config: ModelConfig, source: ModelSource, share_bytes: int | None
+) -> tuple[list[tuple[str, str]], bool]:
+    """vLLM keeps weights as they are stored, unless it is told to round them. It need not be installed here."""
+    for adapter in config.adapters.values():
+        Adapter.fetch(adapter)
+    findings = [("Engine", "vLLM, which plans its own cache")]
+    needed = stored_bytes(source) / config.tensor_parallel
+    if not needed or config.vllm_args.keys() & {"quantization", "cpu_offload_gb"}:
+        return findings, True
+    findings.append(("GPU", f"its weights take {needed / GIB:.1f} GiB of each"))
+    if not share_bytes:
+        return findings, True
+    fits = needed < share_bytes
+    return [
+        *findings,
+        ("Memory", f"{'its weights fit' if fits else 'DOES NOT FIT'} in {share_bytes / GIB:.1f} GiB"),
+    ], fits
 
 
 def _fused(fused: FusedForecast, spare_bytes: int) -> Findings:

@@ -75,13 +75,16 @@ def serve(
 def doctor(
     model: Annotated[str | None, typer.Argument(help="A model, as `serve` takes it, or a config.")] = None,
     config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(min=1, metavar="GIB", help="Judge it for GPUs of this size, and not this machine.")
+    ] = None,
 ) -> None:
     """Say how a model or a config would be served, and whether it fits. It needs no server and no weights."""
     try:
         document = _document(model, config)
         from .doctor import examine
 
-        fits = examine(document, Console(markup=False, highlight=False, emoji=False))
+        fits = examine(document, Console(markup=False, highlight=False, emoji=False), gpu_memory)
     except StartupError as error:
         _fail(error)
     raise typer.Exit(0 if fits else 1)

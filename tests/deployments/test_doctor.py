@@ -6,6 +6,7 @@ import numpy
 import pytest
 import safetensors.numpy
 import transformers
+import yaml
 from typer.testing import CliRunner
 
 from backend.tiny_models import needs_kernels
@@ -95,6 +96,32 @@ def test_it_names_what_would_stop_the_start(tmp_path, file, content, sentence):
     (tmp_path / file).write_bytes(content.encode() if isinstance(content, str) else content)
     code, report = doctor(folder)
     assert (code, sentence in report) == (1, True), report
+
+
+@pytest.mark.parametrize(
+    ("entry", "gpu_gib", "code", "told"),
+    [
+        ("device: cuda", [], 0, "weights take 0.8 GiB; with a GPU to itself, one of 1.9 GiB is enough"),
+        ("device: auto", [1.9], 0, "fits in 1.9 GiB Cache it has room for a context of 2048 tokens"),
+        ("device: cuda", [1.8], 0, "fits in 1.8 GiB Cache it has room for a context of 1344 tokens"),
+        ("ray_actor_options: {num_gpus: 0.25}", [6], 1, "one of 7.6 GiB is enough Memory DOES NOT FIT in 1.5 GiB"),
+        ("engine: vllm", [24], 0, "Engine vLLM"),
+        ("device: cpu", [1], 0, "fits:"),
+    ],
+)
+def test_it_judges_a_gpu_config_without_a_gpu(config, monkeypatch, entry, gpu_gib, code, told):
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    file = config(lambda text: text.replace("device: cpu", entry))
+    found, report = doctor("--config", file, *(f"--gpu-memory={size}" for size in gpu_gib))
+    assert (found, told in report) == (code, True), report
+
+
+def test_it_reads_the_config_in_a_kuberay_manifest(config):
+    def in_manifest(text):
+        return yaml.safe_dump_all([{"kind": "Secret"}, {"kind": "RayService", "spec": {"serveConfigV2": text}}])
+
+    assert doctor("--config", config(in_manifest))[1].count("temperature: 0.25 (deployment)") == 1
+    assert "has 2 documents" in doctor("--config", config(lambda text: f"{text}---\n{text}"))[1]
 
 
 def test_vllm_takes_a_quantized_checkpoint(config, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """What loading a model would lead to, judged from its config and its weights' headers."""
 
+from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,15 +13,20 @@ from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.drafting import copy_pays
 from raysponse.backend.load import choose_device, choose_dtype, find_obstacles
 from raysponse.backend.model.checks import check_format
-from raysponse.backend.model.forward import Unsupported, free_memory, plan_capacity
+from raysponse.backend.model.forward import GIB, Unsupported, free_memory, gpu_margin, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens, empty_model, read_config
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.packed.memory import BITS_WITH_SCALES, weight_bytes
+from raysponse.backend.paged.attention import BLOCK_SIZE
 from raysponse.backend.paged.probe import probe
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
 from raysponse.core.source.model_source import ModelSource
+from raysponse.core.source.room import token_values
 from raysponse.engine.interface import Capacity
+
+_CUDA = torch.device("cuda")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,64 @@ class Forecast:
     free_bytes: int
     is_gpu: bool
     fused: FusedForecast | None
+
+
+@dataclass(frozen=True)
+class GpuForecast:
+    """What a replica would take of a GPU. Making one needs no GPU."""
+
+    path: str
+    weight_bytes: int
+    token_bytes: int  # 0 where only a load can tell.
+    state_bytes: int
+    context_tokens: int
+    options: EngineOptions
+
+    def capacity(self, share_bytes: int) -> Capacity | None:
+        """With this much of a GPU's memory. None if no cache fits."""
+        free_bytes = share_bytes - self.weight_bytes
+        cache_gib = self.options.cache_gib or (free_bytes - gpu_margin(share_bytes)) / GIB
+        if cache_gib <= 0:
+            return None
+        options = replace(self.options, cache_gib=cache_gib)
+        with suppress(StartupError):
+            token_bytes = max(1, self.token_bytes)
+            context = self.context_tokens
+            return plan_capacity(_CUDA, token_bytes, BLOCK_SIZE, context, options, self.state_bytes, free_bytes)
+        return None
+
+    def least_share_bytes(self) -> int:
+        """The least memory, to a tenth of a GiB, with which its context is as long as any memory would make it."""
+
+        def context_with(tenths: int) -> int:
+            capacity = self.capacity(tenths * GIB // 10)
+            return capacity.context_tokens if capacity else 0
+
+        sizes = range(1 << 24)
+        return bisect_left(sizes, context_with(sizes[-1]), key=context_with) * GIB // 10
+
+
+@torch.inference_mode()
+def gpu_forecast(source: ModelSource, options: EngineOptions) -> GpuForecast:
+    """It raises the StartupError that loading would, as far as the config and the weights' headers show that."""
+    check_format(source)
+    config = read_config(source)
+    pin_longrope(config, options)
+    model = empty_model(source, config)
+    if source.has_weights:
+        open_checkpoint(source, model)
+    find_obstacles(model, _CUDA, options)
+    dtype = "bfloat16" if options.dtype == "auto" else options.dtype
+    itemsize = getattr(torch, dtype).itemsize
+    token_bytes = token_values(source.config) * itemsize
+    state_bytes = 0
+    with suppress(Unsupported), FakeTensorMode(allow_non_fake_inputs=True):
+        layout = probe(model)
+        token_bytes = sum(2 * layer.kv_heads * layer.head_size for layer in layout.layers) * itemsize
+        state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
+    path = _paged_or_safe(model, f"cuda, {dtype}")
+    weights = model.num_parameters() * itemsize
+    return GpuForecast(path, weights, token_bytes, state_bytes, context_tokens(config), options)
 
 
 @torch.inference_mode()

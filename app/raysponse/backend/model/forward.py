@@ -58,6 +58,11 @@ def free_memory(device: torch.device) -> int:
     return free_host_memory()
 
 
+def gpu_margin(share_bytes: int) -> int:
+    """What activations and CUDA itself need of a replica's share of a GPU."""
+    return max(share_bytes // 10, GIB)
+
+
 def plan_capacity(
     device: torch.device,
     token_bytes: int,
@@ -82,7 +87,7 @@ def plan_capacity(
     elif is_cuda:
         share_bytes = int(torch.cuda.mem_get_info(device)[1] * options.gpu_share)
         left_bytes = min(free_bytes, share_bytes - torch.cuda.memory_reserved(device))
-        cache_bytes = left_bytes - max(share_bytes // 10, GIB)  # Activations and CUDA itself need the rest.
+        cache_bytes = left_bytes - gpu_margin(share_bytes)
     else:
         context_bytes = (context_tokens + block_size) * token_bytes
         all_states_bytes = min(max_states * state_bytes, max(context_bytes, 2 * state_bytes))
