@@ -15,7 +15,7 @@ from raysponse.core.wire import JsonDict, read
 from raysponse.formats.registry import REGISTRY
 
 from ..config.environment import API_KEY_VARIABLE, STORE_VARIABLE, split_list
-from . import serve_file, tenants
+from . import agents, serve_file, tenants
 from .parse import Recording
 from .ray_environment import local_ray_environment
 
@@ -69,6 +69,31 @@ def serve(
         launch(document, console)
     except StartupError as error:
         _fail(error)
+
+
+@app.command("launch", epilog="Example: raysponse launch claude -- --continue")
+def launch_agent(
+    agent: Annotated[agents.AgentName, typer.Argument(help="Claude Code or Codex, which must be installed.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The agent's own, after --.")] = None,
+    url: Annotated[str, typer.Option(envvar="RAYSPONSE_BASE_URL", help="The server.")] = "http://127.0.0.1:8000",
+    model: Annotated[
+        str | None, typer.Option(envvar="RAYSPONSE_MODEL", help="A served model.", show_default="the first")
+    ] = None,
+    only_prints: Annotated[bool, typer.Option("--print", help="Show the command, and don't run it.")] = False,
+) -> None:
+    """Start a coding agent against a running server. RAYSPONSE_KEY holds the key, if the server needs one."""
+    try:
+        target = agents.find_target(url, model)
+        if target.context_tokens < agents.ROOMY_TOKENS:
+            console.print(
+                f"Warning: {target.model} has {target.context_tokens} tokens of context, little for an agent."
+            )
+        command = agents.agent_for(agent, target, arguments or [])
+        if not only_prints:
+            command.start()
+    except StartupError as error:
+        _fail(error)
+    typer.echo(command.as_shell())
 
 
 @app.command(epilog="Example: raysponse doctor HuggingFaceTB/SmolLM3-3B")
