@@ -12,6 +12,7 @@ from starlette.status import WS_1011_INTERNAL_ERROR
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raysponse.api import pages
+from raysponse.api.batches.endpoints import BatchEndpoints
 from raysponse.api.routes import router
 from raysponse.api.transport.auth import Access, RequireKey
 from raysponse.api.transport.http import error_reply
@@ -37,6 +38,7 @@ def create_app(
     app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
     app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
     app.state.service = service
+    service.batches.answer_through(BatchEndpoints(service))
     app.include_router(router)
     app.add_exception_handler(HTTPException, _no_such_route)
 

@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from raysponse.api import conversations, models, pages, tokens, usage
+from raysponse.api.batches import routes as batches
 from raysponse.api.completions import chat, text
 from raysponse.api.responses import routes as responses
 from raysponse.api.retrieval import files
@@ -10,7 +11,7 @@ from raysponse.api.transport.http import json_reply, service_of
 from raysponse.api.websocket import routes as websocket
 
 router = APIRouter()
-for module in (responses, websocket, conversations, chat, text, tokens, files, usage, models, pages):
+for module in (responses, websocket, conversations, chat, text, tokens, files, batches, usage, models, pages):
     router.include_router(module.router)
 
 

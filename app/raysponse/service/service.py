@@ -13,6 +13,7 @@ from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.core.tasks import detach
 from raysponse.media.limits import MediaLimits
+from raysponse.service.batches.batches import Batches
 from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
 from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel
@@ -77,6 +78,7 @@ class Service:
         pipeline = Pipeline(self._planner, parser, cipher, monitor)
         self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline, self.meter)
         self.runs = Runs(self.replies, self.model, self.models.keys())
+        self.batches = Batches(database, self.files, self._planner.pool)
         self._is_draining = False
         self._chores: list[asyncio.Task[None]] = []
 
@@ -85,6 +87,7 @@ class Service:
         self.keyring.sync.start()
         self.meter.start()
         self.runs.start_taking_over()
+        self.batches.start()
         self._chores = [detach(self.files.keep_purging())]
 
     def model(self, name: str | None) -> ServedModel:
@@ -160,18 +163,20 @@ class Service:
         self._is_draining = True
         for chore in self._chores:
             chore.cancel()
+        batches_left = asyncio.ensure_future(self.batches.hand_back())
         runs_drained = asyncio.ensure_future(self.runs.drain(timeout_s))
         await self._wait_until_idle(timeout_s)
         for reply in self.replies.open_replies:
             if not reply.is_run:
                 reply.abort(stopping())
         self.runs.feeds.fail_all(stopping())  # First, since handing runs back waits for the store.
-        await runs_drained
+        await asyncio.gather(runs_drained, batches_left)
         await self._wait_until_idle(LAST_EVENTS_S)
         await self.meter.flush()
 
     async def hand_over(self) -> None:
         """For an ingress that is replaced, once its requests are over. What outlives a request goes to the others."""
+        await self.batches.hand_back()
         await self.runs.drain()
         await self.meter.flush()
 

@@ -272,3 +272,36 @@ chunks = Table(
     Column("terms", LargeBinary, nullable=False),  # The CRC-32 of each of its words, little-endian.
     Column("text", Text, nullable=False),
 )
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("tenant", Key, nullable=False),
+    Column("app_name", Key, nullable=False),  # Only this app has its models.
+    Column("endpoint", Text, nullable=False),
+    Column("input_file_id", Key, nullable=False),
+    Column("metadata", Document),
+    Column("output_lifetime_s", Integer),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("status_times", Document, nullable=False),  # When it reached each status.
+    Column("model", Document),
+    Column("counts", Document, nullable=False),  # Of its lines, and of their tokens.
+    Column("errors", Document),
+    Column("output_file_id", Key),
+    Column("error_file_id", Key),
+    Column("epoch", Integer, nullable=False),  # Counts its owners. Only the latest may write.
+    Column("alive_until", Double, index=True),  # NULL once it is over, and its lines are gone.
+    Index("ix_batches_tenant", "tenant", "id"),
+)
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", Key, primary_key=True),
+    Column("number", Integer, primary_key=True),  # In the input file.
+    Column("is_failed", Boolean),  # This and the answer are NULL until it is answered.
+    Column("custom_id", Document, nullable=False),
+    Column("answer", LargeBinary),  # Its line in the output or the error file.
+    Column("body", LargeBinary, nullable=False),  # JSON.
+)

@@ -24,6 +24,7 @@ from raysponse.service.output.events import (
     Started,
     TokenLogprob,
 )
+from raysponse.service.service import Service
 
 NAMES = ObjectNames(id_prefix="chatcmpl", whole="chat.completion", chunk="chat.completion.chunk")
 GAP = "\n\n"  # Between two items that share a field.
@@ -33,13 +34,16 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
-    body = await read_body(ChatBody, request)
-    turn = replace(body.turn(), tenant=tenant_of(request))
+    return await complete_chat(service_of(request), await read_body(ChatBody, request), tenant_of(request))
+
+
+async def complete_chat(service: Service, body: ChatBody, tenant: str, *, is_batch: bool = False) -> Response:
+    turn = replace(body.turn(), tenant=tenant, is_batch=is_batch)
 
     def encoder_for(_: object) -> ChatEncoder:
         return ChatEncoder(turn.logprobs, body.uses_legacy_functions)
 
-    return await answer(service_of(request), body, [turn], encoder_for, NAMES)
+    return await answer(service, body, [turn], encoder_for, NAMES)
 
 
 class ChatEncoder(ChoiceEncoder):

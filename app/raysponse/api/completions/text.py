@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
@@ -12,6 +13,7 @@ from raysponse.api.transport.http import service_of, tenant_of
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import Event, Finished, ItemDelta, Outcome, PromptScored, Started, TokenLogprob
 from raysponse.service.reply.reply import Reply
+from raysponse.service.service import Service
 
 NAMES = ObjectNames(id_prefix="cmpl", whole="text_completion", chunk="text_completion")
 LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -22,12 +24,16 @@ router = APIRouter()
 
 @router.post("/v1/completions")
 async def create_completion(request: Request) -> Response:
-    body = await read_body(CompletionsBody, request)
+    return await complete_text(service_of(request), await read_body(CompletionsBody, request), tenant_of(request))
+
+
+async def complete_text(service: Service, body: CompletionsBody, tenant: str, *, is_batch: bool = False) -> Response:
+    turns = [replace(turn, is_batch=is_batch) for turn in body.turns(tenant)]
 
     def encoder_for(reply: Reply) -> TextEncoder:
         return TextEncoder(reply.plan.prompt.text if body.echo else "", reply.turn.logprobs)
 
-    return await answer(service_of(request), body, body.turns(tenant_of(request)), encoder_for, NAMES)
+    return await answer(service, body, turns, encoder_for, NAMES)
 
 
 class TextEncoder(ChoiceEncoder):

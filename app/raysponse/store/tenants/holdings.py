@@ -17,18 +17,21 @@ from raysponse.store.retrieval.blobs import open_blobs
 ROWS_AT_ONCE = 200  # Replies wait for a transaction on SQLite, so each stays short.
 
 # What a client knows by an id. Each has the columns `id`, `tenant` and `created_at`.
-OBJECTS = (schema.responses, schema.conversations, schema.runs, schema.files, schema.vector_stores)
+OBJECTS = (schema.responses, schema.conversations, schema.runs, schema.files, schema.vector_stores, schema.batches)
 # The tables with no `tenant` column, each with its column that holds the id of an owner, and the owner's table.
 PARTS = {
     schema.events: ("run_id", schema.runs),
     schema.conversation_writers: ("conversation_id", schema.conversations),
+    schema.batch_lines: ("batch_id", schema.batches),
     schema.file_blocks: ("file_id", schema.files),
     schema.vector_store_batches: ("store_id", schema.vector_stores),
     schema.vector_store_files: ("store_id", schema.vector_stores),
     schema.chunks: ("entry_id", schema.vector_store_files),
 }
-# In this order, each row with its parts. Runs go first, since they write. Parts that may be many go before their owner.
+# In this order, each row with its parts. Batches and runs go first, since they write. Chunks may be millions, so
+# they go before their owners.
 ERASED = (
+    schema.batches,
     schema.runs,
     schema.responses,
     schema.conversations,

@@ -1,4 +1,4 @@
-"""Format 5: files and vector stores."""
+"""Format 5: files, vector stores and batches."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
@@ -10,6 +10,7 @@ down_revision = "4"
 def upgrade() -> None:
     _add_files()
     _add_vector_stores()
+    _add_batches()
 
 
 def _add_files() -> None:
@@ -84,4 +85,38 @@ def _add_vector_stores() -> None:
         Column("vector", LargeBinary, nullable=False),
         Column("terms", LargeBinary, nullable=False),
         Column("text", Text, nullable=False),
+    )
+
+
+def _add_batches() -> None:
+    op.create_table(
+        "batches",
+        Column("id", Text, primary_key=True),
+        Column("tenant", Text, nullable=False),
+        Column("app_name", Text, nullable=False),
+        Column("endpoint", Text, nullable=False),
+        Column("input_file_id", Text, nullable=False),
+        Column("metadata", Text),
+        Column("output_lifetime_s", Integer),
+        Column("created_at", BigInteger, nullable=False),
+        Column("expires_at", BigInteger, nullable=False),
+        Column("status", Text, nullable=False),
+        Column("status_times", Text, nullable=False),
+        Column("model", Text),
+        Column("counts", Text, nullable=False),
+        Column("errors", Text),
+        Column("output_file_id", Text),
+        Column("error_file_id", Text),
+        Column("epoch", Integer, nullable=False),
+        Column("alive_until", Double, index=True),
+    )
+    op.create_index("ix_batches_tenant", "batches", ["tenant", "id"])
+    op.create_table(
+        "batch_lines",
+        Column("batch_id", Text, primary_key=True),
+        Column("number", Integer, primary_key=True),
+        Column("is_failed", Boolean),
+        Column("custom_id", Text, nullable=False),
+        Column("answer", LargeBinary),
+        Column("body", LargeBinary, nullable=False),
     )
