@@ -16,7 +16,7 @@ from raysponse.media.limits import MediaLimits
 from raysponse.service.batches.batches import Batches
 from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
-from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel
+from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel, find_by_alias
 from raysponse.service.output.events import Usage
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.planning.plan import Plan, Planner
@@ -99,10 +99,11 @@ class Service:
             raise ApiError("This server has no model that generates text.", "model", "model_not_found", 404)
         if name is None:
             return next(iter(self.models.values()))
-        if name not in self.models:
+        model = self.models.get(name) or find_by_alias(name, self.models.values())
+        if not model:
             message = f"The model {name[:200]!r} is not served here. These are: {', '.join(self.models)}."
             raise ApiError(message, "model", "model_not_found", 404)
-        return self.models[name]
+        return model
 
     def store(self, tenant: str) -> TenantStore:
         return TenantStore(self.database, self.runs, self.loader.attachments, self.loader.item_store, tenant)
