@@ -11,6 +11,7 @@ from pydantic.json_schema import models_json_schema
 from raysponse.api.completions.chat_body import ChatBody
 from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.conversations import Metadata, NewConversation, NewItems
+from raysponse.api.messages.body import CountBody, MessagesBody
 from raysponse.api.responses.body import ResponsesBody
 from raysponse.api.tokens import DetokenizeBody, TokenizeBody
 from raysponse.core.wire import JsonDict
@@ -20,6 +21,8 @@ BODIES: dict[str, type[BaseModel]] = {
     **{f"/v1/responses{end}": ResponsesBody for end in ("", "/input_tokens", "/explain", "/compact")},
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionsBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/v1/conversations": NewConversation,

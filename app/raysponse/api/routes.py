@@ -5,13 +5,14 @@ from fastapi import APIRouter, Request, Response
 from raysponse.api import conversations, models, pages, tokens, usage
 from raysponse.api.batches import routes as batches
 from raysponse.api.completions import chat, text
+from raysponse.api.messages import routes as messages
 from raysponse.api.responses import routes as responses
 from raysponse.api.retrieval import files
 from raysponse.api.transport.http import json_reply, service_of
 from raysponse.api.websocket import routes as websocket
 
 router = APIRouter()
-for module in (responses, websocket, conversations, chat, text, tokens, files, batches, usage, models, pages):
+for module in (responses, websocket, conversations, chat, text, messages, tokens, files, batches, usage, models, pages):
     router.include_router(module.router)
 
 
