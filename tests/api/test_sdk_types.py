@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Required, Union, get_args, get_origin
 
 import pytest
 from openai.types.chat import ChatCompletionMessageParam, ChatCompletionToolUnionParam
-from openai.types.responses import ResponseInputItemParam, ToolParam
+from openai.types.responses import ResponseInputContentParam, ResponseInputItemParam, ResponseOutputItem, ToolParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from raysponse.core.request.attachment import SPELLINGS
+from raysponse.core.request.items import ITEM_TAGS
 from support.wire import TIDE, refusal
 
 ASK = {"role": "user", "content": "Go on."}
@@ -18,6 +19,8 @@ STRINGS = {"arguments": "{}", "definition": 'start: "a"', "file_data": "aGk="}
 LEFT_OUT = ("file_url", "server_url", "tunnel_id")
 # These name what a server must already have, and the tests of the store and of compaction cover them.
 NEED_STATE = ("item_reference", "compaction", "compaction_trigger")
+# These change what the server does, and not the prompt. The tests of MCP and of updates cover them.
+ONLY_ACT = ("configuration_update", "mcp_list_tools", "mcp_approval_response")
 
 
 def examples(hint, key=""):
@@ -68,11 +71,35 @@ def test_every_item_can_be_replayed(api, items):
     api.create("/responses/input_tokens", previous_response_id=stored["id"], tool_choice="none")
 
 
+def is_shown_or_reported(api, without, with_it):
+    before, after = (api.create("/responses/explain", **fields) for fields in (without, with_it))
+    return before["prompt"] != after["prompt"] or bool(set(after["ignored"]) - set(before["ignored"]))
+
+
+@pytest.mark.parametrize("items", members(ResponseInputItemParam))
+def test_every_item_is_shown_or_reported(api, items):
+    call = {"type": "function_call", "call_id": "x", "name": "tide"}
+    for item in {item["type"]: item for item in items if item["type"] not in (*NEED_STATE, *ONLY_ACT)}.values():
+        assert is_shown_or_reported(api, {"input": [ASK, call]}, {"input": [ASK, call, item]}), item
+
+
+def test_every_item_of_a_response_is_known_as_input():
+    classes = get_args(get_args(ResponseOutputItem)[0])
+    kinds = {kind for one in classes for kind in get_args(one.model_fields["type"].annotation)}
+    assert kinds and kinds - ITEM_TAGS.keys() == set()
+
+
+@pytest.mark.parametrize("parts", members(ResponseInputContentParam))
+def test_every_part_is_shown_or_reported(api, parts):
+    for part in parts:
+        without, with_it = ({"input": [{"role": "user", "content": some}, ASK]} for some in ([], [part]))
+        assert is_shown_or_reported(api, without, with_it), part
+
+
 @pytest.mark.parametrize("tools", members(ToolParam))
-def test_every_tool_can_stand_beside_a_function(api, tools):
+def test_every_tool_is_shown_or_reported(api, tools):
     for tool in tools:
-        reply = api.post("/responses/input_tokens", tools=[TIDE, tool])
-        assert reply.status_code == 200, (tool, reply.text)
+        assert is_shown_or_reported(api, {"tools": [TIDE]}, {"tools": [TIDE, tool]}), tool
 
 
 @pytest.mark.parametrize("messages", members(ChatCompletionMessageParam))
@@ -106,14 +133,14 @@ def said(text):
                 {"type": "shell_call", "call_id": "c", "action": {"commands": ["ls"]}},
                 {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a.png", "stderr": "Hm"}]},
             ],
-            called("shell", {"action": {"commands": ["ls"]}}, "a.png\nHm"),
+            called("shell", {"commands": ["ls"]}, "a.png\nHm"),
         ),
         (
             [
                 {"type": "local_shell_call", "id": "lsh", "call_id": "c", "action": {"command": ["ls"]}},
                 {"type": "local_shell_call_output", "id": "lsh", "output": "a.png"},
             ],
-            called("local_shell", {"action": {"command": ["ls"]}}, "a.png"),
+            called("local_shell", {"command": ["ls"]}, "a.png"),
         ),
         (
             [

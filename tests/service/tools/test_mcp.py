@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import uvicorn
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.types import ToolAnnotations
 from pydantic import AnyHttpUrl
 from starlette.responses import RedirectResponse
@@ -16,6 +16,7 @@ from starlette.responses import RedirectResponse
 from raysponse.service.runs import runs
 from raysponse.service.tools.mcp_client import McpClient
 from store.databases import sql
+from support.media_files import square
 from support.scripted import ScriptedRunner, scripted_server, wait_until
 from support.wire import SDK_EVENT, TIDE, read_events, refusal
 
@@ -44,6 +45,20 @@ def survey(port: str) -> str:
 async def wait(port: str, context: Context) -> str:
     seen.append(context.request_context.request.headers.get("authorization"))
     await asyncio.sleep(30)
+
+
+@harbour.tool()
+async def meet(port: str) -> str:
+    """Returns only once it has been called twice."""
+    seen.append(port)
+    while len(seen) < 2:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    return f"Met at {port}"
+
+
+@harbour.tool()
+def chart(port: str) -> Image:
+    return Image(data=square(), format="png")
 
 
 @harbour.custom_route("/moved", ["POST"])
@@ -89,8 +104,8 @@ def tool(server, url):
     return {"type": "mcp", "server_label": "sea", "server_url": f"{url}/mcp", "require_approval": "never"}
 
 
-def call(name):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"port": "Brest"}}}}\n</tool_call>'
+def call(name, port="Brest"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {{"port": "{port}"}}}}\n</tool_call>'
 
 
 def kinds(response):
@@ -213,6 +228,35 @@ def test_a_run_that_changes_owner_makes_no_call_twice(server, tool, monkeypatch,
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert (seen, message["content"][0]["text"]) == ([f"Bearer {TOKEN}"], answer)
     assert "not repeated" in made["error"]["message"] if is_mid_call else made["output"] == "Brest is 9 m deep"
+
+
+def test_calls_that_are_made_together_run_at_once_and_keep_their_order(server, tool):
+    server.say(call("sea__meet", "Cork") + "\n" + call("sea__meet", "Oban"), "Done.")
+    output = server.stream(tools=[tool])[-1]["response"]["output"]
+    assert [item["output"] for item in output[1:3]] == ["Met at Cork", "Met at Oban"]
+
+
+def test_a_responses_calls_share_one_session_which_then_closes(server, tool, monkeypatch):
+    sessions, open_session = [], McpClient.open
+    monkeypatch.setattr(McpClient, "open", lambda *given: sessions.append(open_session(*given)) or sessions[-1])
+    server.say(call("sea__depth"), call("sea__dredge"), call("sea__depth"), "Done.")
+    assert kinds(server.create(tools=[tool])) == ["list_tools", "call", "call", "call", "message"]
+    assert [session.is_over for session in sessions] == [True, True]  # The first is the listing's.
+
+
+def test_a_run_that_changes_owner_amid_calls_keeps_their_results_and_repeats_none(server, tool, monkeypatch):
+    monkeypatch.setattr(runs, "GRACE_S", 0)
+    server.say("\n".join(map(call, ["sea__depth", "sea__wait", "sea__wait"])), "Done.")
+    id = server.create(tools=[tool], background=True)["id"]
+    with server.http.stream("GET", f"/responses/{id}?stream=true") as stream:
+        next(event for event in read_events(stream) if event["type"] == "response.mcp_call.completed")
+    wait_until(lambda: len(seen) == 3)
+    sql(str(server.service.database.url), "UPDATE runs SET epoch = epoch + 1, alive_until = 1 WHERE alive_until > 0")
+    events = list(read_events(server.http.get(f"/responses/{id}?stream=true")))
+    _, first, *waits, message = events[-1]["response"]["output"]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert (first["output"], message["content"][0]["text"], len(seen)) == ("Brest is 9 m deep", "Done.", 3)
+    assert ["not repeated" in wait["error"]["message"] for wait in waits] == [True, True]
 
 
 def test_cancelling_ends_the_wait_for_a_call(server, tool):

@@ -5,7 +5,7 @@ import json
 import threading
 import tracemalloc
 import zlib
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -70,27 +70,35 @@ def connect():
         http.shutdown()
 
 
+def call(client, server, name, arguments):
+    async def in_a_session():
+        with closing(client.open(server)) as session:
+            return await client.call(session, server, name, arguments)
+
+    return asyncio.run(in_a_session())
+
+
 def test_secrets_are_masked_in_a_listing_and_in_a_result(connect):
     client, server = connect()
     schema = {"type": "object", "properties": {"key": {"default": "Bearer *** ***"}}}
     listed = [tool.wire() for tool in asyncio.run(client.list_tools(server))]
     assert listed == [{"name": "say", "description": "Bearer *** ***", "input_schema": schema}]
-    assert asyncio.run(client.call(server, "say", {"text": "a-secret%2Ftoken "})) == {"output": "*** Bearer *** ***"}
+    assert call(client, server, "say", {"text": "a-secret%2Ftoken "}) == {"output": "*** Bearer *** ***"}
 
 
 def test_a_cut_leaves_no_half_of_a_secret(connect):
     client, server = connect()
-    output = asyncio.run(client.call(server, "say", {"text": "~" * (MAX_OUTPUT_CHARACTERS - 16)}))["output"]
+    output = call(client, server, "say", {"text": "~" * (MAX_OUTPUT_CHARACTERS - 16)})["output"]
     assert "a-s" not in output and output.endswith("[cut at 100000 characters]")
 
 
 @pytest.mark.parametrize("path", ["/json", "/json-gzip", "/events", "/events-gzip"])
 def test_a_huge_result_is_cut_off_as_it_arrives(connect, path):
     client, server = connect(path)
-    asyncio.run(client.call(server, "say", {}))  # It loads the SDK.
+    call(client, server, "say", {})  # It loads the SDK.
     tracemalloc.start()
     try:
-        outcome = asyncio.run(client.call(server, "say", {"text": FLOOD}))
+        outcome = call(client, server, "say", {"text": FLOOD})
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -101,7 +109,7 @@ def test_a_huge_result_is_cut_off_as_it_arrives(connect, path):
 def test_a_tool_whose_name_is_masked_is_called_by_its_own(connect):
     client, server = connect(headers={"x-key": "ay"})
     (tool,) = asyncio.run(client.list_tools(server))
-    assert (tool.name, asyncio.run(client.call(server, tool.name, {}))) == ("s***", {"output": "Bearer *** ***"})
+    assert (tool.name, call(client, server, tool.name, {})) == ("s***", {"output": "Bearer *** ***"})
 
 
 def test_only_credentials_and_random_values_are_masked(connect):
@@ -118,5 +126,5 @@ def test_only_credentials_and_random_values_are_masked(connect):
     client, server = connect(path, headers=ordinary | hidden)
     kept = " ".join([*ordinary.values(), "preferences repository_management features database api_key 100 "])
     secrets = ["swordfish", hidden["X-Id"], "Zk3vQ9xLp2Rt8WmB", "hunter2", "qwhzkvbnxmplrtysdfgj"]
-    result = asyncio.run(client.call(server, "say", {"text": f"{kept}{' '.join(secrets)} "}))
+    result = call(client, server, "say", {"text": f"{kept}{' '.join(secrets)} "})
     assert result == {"output": f"{kept}*** *** *** *** *** Bearer *** ***"}

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, Tag
 from raysponse.api.completions.choices_body import ChoicesBody
 from raysponse.core.request.attachment import locate
 from raysponse.core.request.body import DialogueBody, NeutralValues, refuse_unless_neutral
+from raysponse.core.request.builtin_tools import BUILTIN_TOOLS
 from raysponse.core.request.items import (
     Arguments,
     Call,
@@ -153,7 +154,11 @@ class CustomTool(NestedTool):
     custom: Custom
 
 
-CHAT_TOOL_TAGS = {"function": "FunctionTool", "custom": "CustomTool"} | dict.fromkeys(HOSTED_TOOL_TYPES, "HostedTool")
+CHAT_TOOL_TAGS = {
+    "function": "FunctionTool",
+    "custom": "CustomTool",
+    **dict.fromkeys([*HOSTED_TOOL_TYPES, *BUILTIN_TOOLS], "HostedTool"),  # This API has no items for the built-in ones.
+}
 ChatTool = Annotated[
     Annotated[FunctionTool, Tag("FunctionTool")]
     | Annotated[CustomTool, Tag("CustomTool")]

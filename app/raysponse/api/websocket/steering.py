@@ -156,6 +156,8 @@ def _required_input(item: OutputItem) -> JsonDict | None:
             return {"type": "custom_tool_call_output", "call_id": item.call_id}
         case CallItem(status="completed", kind="tool_search"):
             return {"type": "tool_search_output", "call_id": item.call_id, "execution": "client"}
+        case CallItem(status="completed", kind="builtin"):
+            return {"type": f"{item.name}_call_output", "call_id": item.call_id}
         case ServerItem(awaits_client=True):
             return {"type": "mcp_approval_response", "approval_request_id": item.id}
     return None

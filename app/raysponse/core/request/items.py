@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, TypeAdapter, model_validator
 
 from raysponse.core.request.answer_format import TextOptions
 from raysponse.core.request.attachment import SPELLINGS, Attachment, file_id_of
+from raysponse.core.request.builtin_tools import BUILTIN_TOOLS
 from raysponse.core.request.mcp import ListedTool
 from raysponse.core.request.tools import Tool, ToolUpdate
 from raysponse.core.wire import CallId, JsonDict, Name, Wire, by_type
@@ -192,7 +193,7 @@ class Result(BaseItem):
         return self
 
 
-# For each call of a tool that is built into another provider's models, the fields that are its arguments.
+# For each call of a tool that the API itself defines, the fields that are its arguments.
 BUILTIN_ARGUMENTS = {
     "shell_call": ("action",),
     "local_shell_call": ("action",),
@@ -218,13 +219,35 @@ class BuiltinCall(BaseItem):
     @property
     def arguments(self) -> JsonDict:
         fields = self.model_extra or {}
-        return {name: fields[name] for name in BUILTIN_ARGUMENTS[self.type] if name in fields}
+        tool = BUILTIN_TOOLS.get(self.name)
+        as_written = tool.arguments_of(fields) if tool else None
+        return as_written or {name: fields[name] for name in BUILTIN_ARGUMENTS[self.type] if name in fields}
 
     def ignored(self) -> Iterator[str]:
-        yield from (name for name in super().ignored() if name not in self.arguments)
+        yield from (name for name in super().ignored() if name not in (*BUILTIN_ARGUMENTS[self.type], "environment"))
 
 
-class BuiltinResult(BaseItem):
+PARTS = TypeAdapter(list[Part])
+
+
+class ImageResult(BaseItem):
+    """A tool's result that may have images. Each turn decides anew which of them the model is shown."""
+
+    _shown: tuple[Attachment, ...] = ()
+
+    @property
+    def shown(self) -> tuple[Attachment, ...]:
+        return self._shown
+
+    def show(self, images: Iterable[Attachment]) -> None:
+        self._shown = tuple(images)
+
+    def image_parts(self) -> list[Part]:
+        """As they came: they have passed no limit."""
+        raise NotImplementedError
+
+
+class BuiltinResult(ImageResult):
     type: Name
     call_id: CallId
     output: Any = None
@@ -238,13 +261,18 @@ class BuiltinResult(BaseItem):
 
     @property
     def holds_media(self) -> bool:
-        """Screenshots and frames are for a tool that no model here is given, so only a note stands for them."""
         return self.type in ("computer_call_output", "video_read_call_output") and isinstance(self.output, dict)
 
     def ignored(self) -> Iterator[str]:
         yield from super().ignored()
-        if self.holds_media:
+        if self.holds_media and self.type != "computer_call_output":
             yield f"{self.type}.output"
+
+    def image_parts(self) -> list[Part]:
+        if not (self.holds_media and self.type == "computer_call_output"):
+            return []
+        sources = [name for name in ("image_url", "file_id") if isinstance(self.output.get(name), str)]
+        return PARTS.validate_python([{"type": "input_image", name: self.output[name]} for name in sources[:1]])
 
 
 class SearchCall(BaseItem):
@@ -289,7 +317,7 @@ class McpApproval(BaseItem):
     reason: str | None = None
 
 
-class McpCall(BaseItem):
+class McpCall(ImageResult):
     type: Literal["mcp_call"]
     server_label: Name
     name: Name
@@ -297,6 +325,10 @@ class McpCall(BaseItem):
     approval_request_id: Name | None = None
     output: str | None = None
     error: JsonDict | str | None = None
+    images: list[str] | None = None  # As data URLs. The API has no field for them, so this one is ours.
+
+    def image_parts(self) -> list[Part]:
+        return PARTS.validate_python([{"type": "input_image", "image_url": url} for url in self.images or ()])
 
 
 class Reference(BaseItem):

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import AnyHttpUrl, ConfigDict, Field, StringConstraints, Tag, model_validator
 
+from raysponse.core.request.builtin_tools import ApplyPatch, Computer, LocalShell, Shell
 from raysponse.core.request.tools import (
     TOOL_TAGS,
     Custom,
@@ -17,7 +18,7 @@ from raysponse.core.request.tools import (
     Namespace,
     ToolName,
     ToolSearch,
-    hosted_search_tag,
+    hosted_tag,
 )
 from raysponse.core.wire import JsonDict, Name, Wire, by_type
 
@@ -156,7 +157,7 @@ def _spellings(secret: str) -> set[str]:
 
 def _hosted_tag(tool: JsonDict) -> str | None:
     is_connector = tool.get("type") == "mcp" and (tool.get("connector_id") or tool.get("tunnel_id"))
-    return "HostedTool" if is_connector else hosted_search_tag(tool)
+    return "HostedTool" if is_connector else hosted_tag(tool)
 
 
 # Only a request's own tools can be servers. Those in its items are stored, and secrets must not be.
@@ -165,6 +166,10 @@ ToolOrServer = Annotated[
     | Annotated[Custom, Tag("Custom")]
     | Annotated[Namespace, Tag("Namespace")]
     | Annotated[ToolSearch, Tag("ToolSearch")]
+    | Annotated[Shell, Tag("Shell")]
+    | Annotated[LocalShell, Tag("LocalShell")]
+    | Annotated[ApplyPatch, Tag("ApplyPatch")]
+    | Annotated[Computer, Tag("Computer")]
     | Annotated[HostedTool, Tag("HostedTool")]
     | Annotated[McpServer, Tag("McpServer")],
     by_type("a tool", TOOL_TAGS | {"mcp": "McpServer"}, default="function", special=_hosted_tag),

@@ -5,6 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Tag, model_validator
 
+from raysponse.core.request.builtin_tools import (
+    BUILTIN_TOOLS,
+    ApplyPatch,
+    Computer,
+    LocalShell,
+    Shell,
+    is_beyond_client,
+)
 from raysponse.core.wire import JsonDict, Name, Wire, by_type, without_nulls
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
@@ -82,7 +90,7 @@ class ToolSearch(Wire):
 
 
 class HostedTool(Wire):
-    """A tool that only another provider can run, or that only its models are trained to call.
+    """A tool that only another provider can run.
 
     Clients send these beside their own tools, so it is ignored and reported. It may be stored in an item, and so
     keeps no options, which can hold secrets.
@@ -103,22 +111,23 @@ class HostedTool(Wire):
 HOSTED_TOOL_TYPES = (
     *("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11"),
     *("file_search", "code_interpreter", "image_generation", "programmatic_tool_calling", "clock", "video_read"),
-    *("computer", "computer_use", "computer_use_preview", "shell", "local_shell", "apply_patch"),
 )
 TOOL_TAGS = {
     "function": "Function",
     "custom": "Custom",
     "namespace": "Namespace",
     "tool_search": "ToolSearch",
+    **{kind: tool.__name__ for kind, tool in BUILTIN_TOOLS.items()},
     "mcp": "HostedTool",  # In an item. Among a request's own tools it is an McpServer.
     **dict.fromkeys(HOSTED_TOOL_TYPES, "HostedTool"),
 }
 
 
-def hosted_search_tag(data: JsonDict) -> str | None:
-    """A search that the provider runs is hosted. Without it, the deferred tools are all shown."""
-    is_hosted = data.get("type") == "tool_search" and data.get("execution") in (None, "server")
-    return "HostedTool" if is_hosted else None
+def hosted_tag(data: JsonDict) -> str | None:
+    """Some tools are hosted only with some options. Without a hosted search, the deferred tools are all shown."""
+    is_search = data.get("type") == "tool_search" and data.get("execution") in (None, "server")
+    is_builtin = data.get("type") in BUILTIN_TOOLS and is_beyond_client(data)
+    return "HostedTool" if is_search or is_builtin else None
 
 
 Tool = Annotated[
@@ -126,8 +135,12 @@ Tool = Annotated[
     | Annotated[Custom, Tag("Custom")]
     | Annotated[Namespace, Tag("Namespace")]
     | Annotated[ToolSearch, Tag("ToolSearch")]
+    | Annotated[Shell, Tag("Shell")]
+    | Annotated[LocalShell, Tag("LocalShell")]
+    | Annotated[ApplyPatch, Tag("ApplyPatch")]
+    | Annotated[Computer, Tag("Computer")]
     | Annotated[HostedTool, Tag("HostedTool")],
-    by_type("a tool", TOOL_TAGS, default="function", special=hosted_search_tag),
+    by_type("a tool", TOOL_TAGS, default="function", special=hosted_tag),
 ]
 
 

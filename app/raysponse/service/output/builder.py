@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from raysponse.core.deltas import Append, Close, Delta, Open
+from raysponse.core.request.builtin_tools import BuiltinTool
 from raysponse.core.request.tools import Custom, ToolSearch
+from raysponse.service.output.builtin_calls import as_builtin
 from raysponse.service.output.custom_input import CustomInput
 from raysponse.service.output.events import (
     CallItem,
@@ -27,6 +29,7 @@ from raysponse.service.planning.toolbox import Toolbox
 class _OpenItem:
     item: MessageItem | ReasoningItem | CallItem
     custom_input: CustomInput | None = None
+    builtin: BuiltinTool | None = None  # Its item needs the arguments whole, and so has no events until it ends.
     texts: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
 
@@ -59,7 +62,7 @@ class ResponseBuilder:
         for delta in deltas:
             match delta:
                 case Open():
-                    events.append(self._begin(delta))
+                    events += self._begin(delta)
                 case Append():
                     events += self._append(delta.text, aligner)
                 case Close():
@@ -77,6 +80,8 @@ class ResponseBuilder:
             item = replace(item, logprobs=tuple(self._open.logprobs))
         if isinstance(item, ReasoningItem) and self._encrypt:
             item = replace(item, encrypted=self._encrypt(item.text))
+        if isinstance(item, CallItem) and self._open.builtin:
+            item, events = self._whole_call(item, self._open.builtin)
         self._open = None
         self.output.append(item)
         return [*events, ItemDone(item)]
@@ -85,7 +90,7 @@ class ResponseBuilder:
         self.output.append(item)
         return ItemDone(item)
 
-    def _begin(self, opening: Open) -> ItemAdded:
+    def _begin(self, opening: Open) -> list[Event]:
         if opening.kind == "message":
             self._open = _OpenItem(MessageItem(self.next_id("msg")))
         elif opening.kind == "reasoning":
@@ -93,7 +98,19 @@ class ResponseBuilder:
         else:
             call = self._call(opening.name)
             self._open = _OpenItem(call, CustomInput() if call.kind == "custom" else None)
-        return ItemAdded(self._open.item)
+            entry = self._toolbox.entries.get(opening.name)
+            if entry and isinstance(entry.tool, BuiltinTool):
+                self._open.builtin = entry.tool
+                return []
+        return [ItemAdded(self._open.item)]
+
+    def _whole_call(self, call: CallItem, tool: BuiltinTool) -> tuple[CallItem, list[Event]]:
+        """The item, and the events before its last. What is no call of the tool stays a function's."""
+        builtin = as_builtin(call, tool, self.next_id(tool.id_prefix))
+        if builtin:
+            return builtin, [ItemAdded(replace(builtin, status="in_progress"))]
+        added = replace(call, status="in_progress", text="")
+        return call, [ItemAdded(added), ItemDelta(added, call.text)]
 
     def _call(self, flat_name: str) -> CallItem:
         call_id = self.next_id("call")
@@ -115,4 +132,4 @@ class ResponseBuilder:
         logprobs = aligner.take(text) if aligner else ()
         self._open.texts.append(text)
         self._open.logprobs += logprobs
-        return [ItemDelta(self._open.item, text, logprobs)]
+        return [] if self._open.builtin else [ItemDelta(self._open.item, text, logprobs)]

@@ -156,6 +156,11 @@ def encode_item(item: OutputItem) -> JsonDict:
             content = [_reasoning_part(item, "reasoning_text")] if is_done else []
             encrypted = {"encrypted_content": item.encrypted} if item.encrypted else {}
             return {"type": "reasoning", **head, "summary": summary, "content": content, **encrypted}
+        case CallItem(kind="builtin"):
+            fields = item.fields
+            if item.name == "shell" and not is_done:  # Events bring its commands.
+                fields = fields | {"action": fields["action"] | {"commands": []}}
+            return {"type": f"{item.name}_call", **head, "call_id": item.call_id, **fields}
         case CallItem(kind="tool_search"):
             call = {"call_id": item.call_id, "execution": "client", "arguments": _as_json(item.text)}
             return {"type": "tool_search_call", **head, **call}
@@ -216,6 +221,11 @@ def _closing_steps(item: OutputItem) -> Iterator[Step]:
             yield "function_call_arguments.done", {"name": item.name, "arguments": item.text}
         case CallItem(kind="custom"):
             yield "custom_tool_call_input.done", {"input": item.text}
+        case CallItem(kind="builtin", name="shell"):
+            for index, command in enumerate(item.fields["action"]["commands"]):
+                yield "shell_call_command.added", {"command_index": index, "command": ""}
+                yield "shell_call_command.delta", {"command_index": index, "delta": command}
+                yield "shell_call_command.done", {"command_index": index, "command": command}
         case ServerItem():
             yield from item.steps
 

@@ -48,12 +48,13 @@ class CallItem:
     """A call that the client runs."""
 
     id: str
-    kind: Literal["function", "custom", "tool_search"]
+    kind: Literal["function", "custom", "tool_search", "builtin"]
     call_id: str
     name: str
     namespace: str | None = None
     status: Status = "in_progress"
     text: str = ""  # A custom tool's input, or else the arguments as JSON.
+    fields: JsonDict = field(default_factory=dict)  # A built-in tool's own form of the arguments.
 
 
 @dataclass(frozen=True)

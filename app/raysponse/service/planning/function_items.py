@@ -18,6 +18,7 @@ from raysponse.core.request.items import (
     McpCall,
     McpListing,
     Message,
+    Part,
     Reasoning,
     Result,
     SearchCall,
@@ -46,6 +47,8 @@ def as_function_items(items: Iterable[Item]) -> Iterator[Item]:
                 yield Message(role="user", content=[heading, *item.output])
             case BuiltinCall():
                 yield _call(item.call_id, item.name, item.arguments)
+            case BuiltinResult() if item.shown:
+                yield Result(call_id=item.call_id, output=[*item.shown])
             case BuiltinResult():
                 yield _result(item.call_id, _builtin_output(item))
             case Call():
@@ -68,7 +71,7 @@ def as_function_items(items: Iterable[Item]) -> Iterator[Item]:
                     yield _call(call_id, flat_name(item.server_label, item.name), item.arguments)
                 if item.status != "incomplete":  # One that was never made has no result, and keeps its approval.
                     failure = item.error and f"The call failed: {json.dumps(item.error)}"
-                    yield _result(call_id, failure or item.output or "")
+                    yield Result(call_id=call_id, output=[Text(text=failure or item.output or ""), *_images(item)])
             case AddedTools() | ConfigurationUpdate() | HostedCall() | McpListing() | McpApproval():
                 pass
             case _:
@@ -85,6 +88,11 @@ def _with_thinking_apart(message: Message) -> Iterator[Item]:
     yield message.model_copy(update={"content": rest})
 
 
+def _images(call: McpCall) -> list[Part]:
+    are_hidden = len(call.shown) < len(call.images or ())
+    return [*call.shown, Text(text="[images, not shown]")] if are_hidden else [*call.shown]
+
+
 def _builtin_output(result: BuiltinResult) -> str:
     if result.holds_media:
         return "[media, not shown]"
@@ -92,10 +100,20 @@ def _builtin_output(result: BuiltinResult) -> str:
     lines = ["The call failed."] if result.status == "failed" else []
     for value in output if isinstance(output, list) else [output]:
         if result.type == "shell_call_output" and isinstance(value, dict):
-            lines += [_as_text(value[name]) for name in ("stdout", "stderr", "outcome") if value.get(name)]
+            lines += [_as_text(value[name]) for name in ("stdout", "stderr") if value.get(name)]
+            lines += _outcome(value.get("outcome"))
         elif value:
             lines.append(_as_text(value))
     return "\n".join(lines) or result.status or ""
+
+
+def _outcome(outcome: object) -> list[str]:
+    match outcome:
+        case {"type": "timeout"}:
+            return ["[timed out]"]
+        case {"exit_code": code}:
+            return [f"[exit code {code}]"]
+    return []
 
 
 def _result(call_id: str, text: str) -> Result:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
+from raysponse.core.request.builtin_tools import BUILTIN_TOOLS, BuiltinTool
 from raysponse.core.request.items import AddedTools, Item, SearchResult
 from raysponse.core.request.output_spec import Callee, OutputSpec
 from raysponse.core.request.tools import (
@@ -13,6 +14,7 @@ from raysponse.core.request.tools import (
     Custom,
     Function,
     HostedTool,
+    InputFormat,
     Namespace,
     Tool,
     ToolSearch,
@@ -39,7 +41,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 class Entry:
     """One tool that can be called, with its namespace."""
 
-    tool: Function | Custom | ToolSearch
+    tool: Function | Custom | ToolSearch | BuiltinTool
     namespace: Namespace | None = None
 
     @property
@@ -56,13 +58,17 @@ class Entry:
 
     @property
     def is_deferred(self) -> bool:
-        return not isinstance(self.tool, ToolSearch) and bool(self.tool.defer_loading)
+        return isinstance(self.tool, Function | Custom) and bool(self.tool.defer_loading)
 
     def callee(self) -> Callee:
         if isinstance(self.tool, Custom):
             return Callee(self.name, INPUT_SCHEMA, strict=True, input_format=self.tool.format)
         if isinstance(self.tool, ToolSearch):
             return Callee(self.name, self.tool.parameters or QUERY_SCHEMA)
+        if isinstance(self.tool, BuiltinTool):
+            grammar = self.tool.grammar
+            format = InputFormat(type="grammar", syntax="lark", definition=grammar) if grammar else None
+            return Callee(self.name, self.tool.parameters, strict=True, input_format=format)
         return Callee(self.name, self.tool.parameters or {}, self.tool.strict)
 
     def function(self) -> Function:
@@ -81,7 +87,9 @@ class Toolbox:
         self._added_hosted: list[HostedTool] = []
         declared: dict[str, Entry] = {}
         for entry in entries_of(tools):
-            if declared.setdefault(entry.name, entry) != entry:
+            known = declared.setdefault(entry.name, entry)
+            is_respelled = isinstance(entry.tool, BuiltinTool) and type(known.tool) is type(entry.tool)
+            if known != entry and not is_respelled:
                 refuse("tools", f"Two different tools are named {entry.name!r}.")
         found: dict[str, Entry] = {}
         for item in items:
@@ -150,6 +158,8 @@ class Toolbox:
         elif chosen.type == "mcp":
             of_server = [entry for entry in entries if entry.namespace_name == chosen.server_label]
             found = [entry for entry in of_server if chosen.name in (None, entry.own_name)]
+        elif chosen.type in BUILTIN_TOOLS:
+            found = [entry for entry in entries if isinstance(entry.tool, BUILTIN_TOOLS[chosen.type])]
         else:
             name = chosen.name or SEARCH
             named = [entry for entry in entries if entry.tool.type == chosen.type and entry.own_name == name]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 
@@ -83,15 +83,16 @@ class Answer:
 
     async def events(self) -> EventBatches:
         """In batches, which may be empty. The first comes once the turn can no longer be refused."""
-        for replans in range(MAX_REPLANS):
-            try:
-                async with aclosing(self._work()) as batches:
-                    async for events in batches:
-                        yield events
-                return
-            except ModelChanged as change:
-                await asyncio.sleep(replans * REPLAN_PAUSE_S)
-                await self._replan(change.model, may_compact=not self._builder.output)
+        with closing(self._tools):
+            for replans in range(MAX_REPLANS):
+                try:
+                    async with aclosing(self._work()) as batches:
+                        async for events in batches:
+                            yield events
+                    return
+                except ModelChanged as change:
+                    await asyncio.sleep(replans * REPLAN_PAUSE_S)
+                    await self._replan(change.model, may_compact=not self._builder.output)
         raise unavailable("The model's replicas are being replaced.")
 
     def close_item(self) -> list[Event]:

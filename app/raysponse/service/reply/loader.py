@@ -9,6 +9,7 @@ from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.planning.plan import Planner
+from raysponse.service.planning.tool_images import with_tool_images
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tools.mcp_client import McpClient
@@ -31,7 +32,9 @@ class Loader:
         if history is None:
             history, conversation_end = await self.item_store.history(turn)
         loaded = LoadedTurn(turn, items, secrets.randbits(62), history, conversation_end)
-        return await self.planner.prune(loaded, model) if history else loaded
+        if history:
+            loaded = await self.planner.prune(loaded, model)
+        return await with_tool_images(loaded, model, self.attachments)
 
     async def reload_history(self, loaded: LoadedTurn, model: ServedModel, response_id: str) -> LoadedTurn:
         """For a run that is resumed, from its unfinished response."""

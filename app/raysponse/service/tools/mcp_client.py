@@ -1,9 +1,11 @@
-"""Speaks to the MCP servers that the deployment lists, and to no others. Each operation is a session of its own."""
+"""Speaks to the MCP servers that the deployment lists, and to no others."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -14,47 +16,22 @@ from raysponse.core.errors import ApiError
 from raysponse.core.request.mcp import ListedTool, McpServer
 from raysponse.core.wire import JsonDict
 from raysponse.service.planning.toolbox import MAX_TOOLS
+from raysponse.service.tools.mcp_session import MAX_RECEIVED_BYTES, ReceiveLimit, Session
 
 if TYPE_CHECKING:
     import httpx2
     from mcp import Client
+    from mcp.types import ContentBlock, ImageContent
 
 MCP_TIMEOUT_S = 60.0
 MAX_OUTPUT_CHARACTERS = 100_000
 MAX_ERROR_CHARACTERS = 1000
-MAX_RECEIVED_BYTES = 8 << 20  # In one session, after decompression.
-KEPT_BYTES = 1 << 20  # Of a reply that is cut off.
 MASK = "***"
 OWN_HEADERS = {"host", "content-length", "transfer-encoding", "connection"}
 INTERNAL_ERROR = -32603
 
 for noisy in ("mcp", "client", "httpx2"):  # They log URLs and messages, which may hold tokens and users' text.
     logging.getLogger(noisy).setLevel(logging.CRITICAL + 1)
-
-
-class ReceiveLimit:
-    """Counts what one session receives, and breaks the connection at the limit. The SDK would read a reply whole."""
-
-    def __init__(self) -> None:
-        self._room = MAX_RECEIVED_BYTES
-        self.cut_reply: bytes | None = None  # The start of the reply that passed the limit.
-
-    async def watch(self, response: "httpx2.Response") -> None:
-        """A response hook. Every way of reading a decoded body goes through `aiter_bytes`."""
-        decoded = response.aiter_bytes
-
-        async def counted(chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
-            start = bytearray()
-            async for chunk in decoded(chunk_size):
-                start += chunk[: KEPT_BYTES - len(start)]
-                self._room -= len(chunk)
-                if self._room < 0:
-                    self.cut_reply = self.cut_reply or bytes(start)
-                    await response.aclose()
-                    raise OverflowError
-                yield chunk
-
-        response.aiter_bytes = counted  # type: ignore[method-assign]
 
 
 class McpClient:
@@ -70,38 +47,44 @@ class McpClient:
         if reserved:
             raise ApiError(f"tools: The header {min(reserved)} can't be set.", "tools", "invalid_value")
 
+    def open(self, server: McpServer) -> Session:
+        """It connects in the background. Whoever opens it closes it."""
+        return Session(partial(self._connect, server))
+
     async def list_tools(self, server: McpServer) -> list[ListedTool]:
-        limit = ReceiveLimit()
-        try:
-            async with self._session(server, limit) as client:
-                tools = await _all_tools(client)
-        except Exception as error:
-            cause = self._explained(error, server, limit)
-            message = f"tools: The MCP server {server.server_label!r} did not list its tools. {cause}"
-            raise ApiError(message, "tools", "mcp_list_tools_failed", 424) from None
+        with closing(self.open(server)) as session:
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    tools = await _all_tools(await session.client())
+            except Exception as error:
+                cause = self._explained(error, server, session.limit.is_passed)
+                message = f"tools: The MCP server {server.server_label!r} did not list its tools. {cause}"
+                raise ApiError(message, "tools", "mcp_list_tools_failed", 424) from None
         secrets = server.secrets()
         return await asyncio.to_thread(lambda: [_listed_tool(tool, secrets) for tool in tools])
 
-    async def call(self, server: McpServer, name: str, arguments: JsonDict) -> JsonDict:
-        """The `output` or the `error` of an mcp_call item."""
-        limit = ReceiveLimit()
+    async def call(self, session: Session, server: McpServer, name: str, arguments: JsonDict) -> JsonDict:
+        """The `output` or the `error` of an mcp_call item, and any `images`."""
         try:
-            async with self._session(server, limit) as client:
-                result = await client.call_tool(await _original_name(client, server, name), arguments)
+            async with asyncio.timeout(self._timeout_s):
+                client = await session.client()
+                name = await _original_name(client, server, name)
+                result = await client.call_tool(name, arguments)
         except Exception as error:
-            start = _text_of_cut_result(limit.cut_reply or b"")
+            cut_reply = session.limit.take_cut_reply(name, arguments)
+            start = _text_of_cut_result(cut_reply or b"")
             if start:
                 return {"output": _shown(start, server, MAX_OUTPUT_CHARACTERS, is_cut=True)}
-            return failure(self._explained(error, server, limit))
-        parts = [part.text if part.type == "text" else _note(part.type) for part in result.content]
-        text = "\n".join(parts) or result.model_dump_json(include={"structured_content"})
+            return failure(self._explained(error, server, session.limit.is_passed or cut_reply is not None))
+        images = [_image_url(part) for part in result.content if part.type == "image"]
+        text = "\n".join(map(_text, result.content)) or result.model_dump_json(include={"structured_content"})
         text = _shown(text, server, MAX_OUTPUT_CHARACTERS)
         if result.is_error:
             return {"error": {"type": "mcp_tool_execution_error", "content": [{"type": "text", "text": text}]}}
-        return {"output": text}
+        return {"output": text, "images": images} if images else {"output": text}
 
     @asynccontextmanager
-    async def _session(self, server: McpServer, limit: ReceiveLimit) -> AsyncIterator["Client"]:
+    async def _connect(self, server: McpServer, limit: ReceiveLimit) -> AsyncIterator["Client"]:
         import httpx2  # Here, so that a deployment without MCP doesn't load these in every replica.
         from mcp import Client
         from mcp.client.streamable_http import streamable_http_client
@@ -111,7 +94,6 @@ class McpClient:
         hooks: dict[str, list[Any]] = {"request": [self._guard], "response": [limit.watch]}
         url = str(server.server_url)
         async with (
-            asyncio.timeout(self._timeout_s),
             httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False, event_hooks=hooks) as http,
             Client(streamable_http_client(url, http_client=http, max_sse_event_size=None), cache=None) as client,
         ):
@@ -128,11 +110,11 @@ class McpClient:
 
         return ".." not in steps(url) and any(steps(url)[: len(steps(one))] == steps(one) for one in self._listed)
 
-    def _explained(self, error: BaseException, server: McpServer, limit: ReceiveLimit) -> str:
+    def _explained(self, error: BaseException, server: McpServer, is_too_large: bool) -> str:
         """A sentence for a failure. Only a server's own message is repeated. Others may quote the URL."""
         from mcp import MCPError
 
-        if limit.cut_reply is not None:
+        if is_too_large:
             return f"Its reply is larger than {MAX_RECEIVED_BYTES >> 20} MiB."
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -209,6 +191,19 @@ def _text_of_cut_result(start: bytes) -> str:
         return "\n".join(part["text"] if "text" in part else _note(part.get("type", "other")) for part in parts)
     except (ValueError, LookupError, TypeError, AttributeError):
         return ""
+
+
+def _text(part: "ContentBlock") -> str:
+    if part.type == "text":
+        return part.text
+    if part.type == "resource" and hasattr(part.resource, "text"):
+        return part.resource.text
+    return "[image]" if part.type == "image" else _note(part.type)
+
+
+def _image_url(image: "ImageContent") -> str:
+    kind = image.mime_type if re.fullmatch(r"image/[\w.+-]{1,32}", image.mime_type) else "image/*"
+    return f"data:{kind};base64,{image.data}"
 
 
 def _note(kind: str) -> str:

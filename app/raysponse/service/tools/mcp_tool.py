@@ -14,6 +14,7 @@ from raysponse.service.output.events import ServerItem
 from raysponse.service.planning.toolbox import flat_name
 from raysponse.service.state.journal import Journal
 from raysponse.service.tools.mcp_client import McpClient, failure
+from raysponse.service.tools.mcp_session import Session
 from raysponse.service.tools.server_tool import NextId, ToolCall
 
 MAX_SERVERS = 16
@@ -52,6 +53,7 @@ class McpTool:
         self._client = client
         self._offers = offers
         self._approved = approved
+        self._sessions: dict[str, Session] = {}  # By the server's label. Each opens at its first call.
         self._by_name = {
             flat_name(server.server_label, tool.name): (server, tool) for server, tools in offers for tool in tools
         }
@@ -102,7 +104,15 @@ class McpTool:
 
     async def call(self, call: ToolCall, arguments: JsonDict) -> JsonDict:
         server, tool = self._by_name[call.name]
-        return await self._client.call(server, tool.name, arguments)
+        session = self._sessions.get(server.server_label)
+        if not session or session.is_over:
+            session = self._client.open(server)
+            self._sessions[server.server_label] = session
+        return await self._client.call(session, server, tool.name, arguments)
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()
 
     def failure(self, message: str) -> JsonDict:
         return failure(message)

@@ -1,9 +1,11 @@
-"""Runs one response's calls to server tools. They are held back while the model writes, and then made in order."""
+"""Runs one response's calls to server tools. They are held back while the model writes, and then made."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from pydantic_core import from_json
 
@@ -15,9 +17,10 @@ from raysponse.core.wire import JsonDict
 from raysponse.service.output.builder import ResponseBuilder
 from raysponse.service.output.events import CallItem, Event, ItemAdded, ServerItem
 from raysponse.service.state.journal import Journal
-from raysponse.service.tools.server_tool import ServerTool, ToolCall
+from raysponse.service.tools.server_tool import ServerTool, SessionTool, ToolCall
 
 MAX_CALLS = 32  # In one response, unless max_tool_calls says otherwise.
+MAX_CALLS_AT_ONCE = 8
 INTERRUPTED = "The server was lost during this call, which may or may not have taken effect. It was not repeated."
 CANCELLED = "The response was cancelled during this call, which may or may not have taken effect."
 
@@ -36,6 +39,7 @@ class ToolRunner:
         self._call_count = 0
         self.pending = deque((tool, call) for tool in tools for call in tool.approved_calls())
         self._open: ToolCall | None = None
+        self._started: deque[asyncio.Future[JsonDict]] = deque()  # Calls whose results are not yet in an item.
 
     @property
     def has_called(self) -> bool:
@@ -73,18 +77,33 @@ class ToolRunner:
                 self._open = None
 
     async def run_pending(self, is_cancelled: Callable[[], bool], wait: Wait) -> AsyncGenerator[list[Event], None]:
+        """Calls that run at once still have their items in the model's order."""
         while self.pending:
-            tool, call = self.pending.popleft()
             was_begun = self._journal.is_replaying
-            is_skipped = self._journal.remember("skip", not call.is_complete or is_cancelled())
-            item = tool.begin(call, self._builder.next_id, is_skipped=is_skipped)
-            if item.awaits_client:
-                yield [ItemAdded(item), self._builder.add(item)]
-                continue
-            yield [ItemAdded(item)]
-            result = None if is_skipped else await self._result(tool, call, was_begun, wait)
-            yield [self._builder.add(tool.finish(item, call, result))]
-            await self._journal.flush()  # Unlike tokens, a result can't be had again.
+            tool, calls = self._next_group()
+            skips = [self._journal.remember("skip", not call.is_complete or is_cancelled()) for call in calls]
+            are_started = False
+            for place, (call, is_skipped) in enumerate(zip(calls, skips, strict=True)):
+                item = tool.begin(call, self._builder.next_id, is_skipped=is_skipped)
+                if item.awaits_client:
+                    yield [ItemAdded(item), self._builder.add(item)]
+                    continue
+                yield [ItemAdded(item)]
+                if not (are_started or is_skipped):
+                    await self._journal.flush()  # A later owner must know that these calls were begun.
+                    self._start(tool, calls[place:], skips[place:], was_begun)
+                    are_started = True
+                result = None if is_skipped else await self._next_result(tool, wait)
+                yield [self._builder.add(tool.finish(item, call, result))]
+                await self._journal.flush()  # Unlike tokens, a result can't be had again.
+
+    def close(self) -> None:
+        """Ends the calls that are under way, and the tools' sessions."""
+        for call in self._started:
+            call.cancel()
+        for tool in self._tools:
+            if isinstance(tool, SessionTool):
+                tool.close()
 
     def next_turn(self, turn: Turn) -> Turn:
         """The turn to plan next. A call that was forced has been made, and once none is left the model must answer."""
@@ -107,23 +126,46 @@ class ToolRunner:
             return None
         return next((tool for tool in self._tools if tool.handles(delta.name)), None)
 
-    async def _result(self, tool: ServerTool, call: ToolCall, was_begun: bool, wait: Wait) -> JsonDict:
-        self._call_count += 1
+    def _next_group(self) -> tuple[ServerTool, list[ToolCall]]:
+        """Takes the pending calls that are to run at once."""
+        tool = self.pending[0][0]
+        size = 1
+        if self._journal.is_replaying:
+            size = self._journal.replay("group") or 1
+        elif isinstance(tool, SessionTool):
+            same_tool = takewhile(lambda entry: entry[0] is tool, self.pending)
+            size = min(len(list(same_tool)), MAX_CALLS_AT_ONCE)
+            if size > 1:
+                self._journal.record("group", size)
+        return tool, [self.pending.popleft()[1] for _ in range(size)]
+
+    def _start(self, tool: ServerTool, calls: list[ToolCall], skips: list[bool], was_begun: bool) -> None:
+        for call, is_skipped in zip(calls, skips, strict=True):
+            if not (is_skipped or tool.begin(call, self._builder.next_id, is_skipped=False).awaits_client):
+                self._call_count += 1
+                is_allowed = self._call_count <= self._max_calls
+                self._started.append(asyncio.ensure_future(_make(tool, call, is_allowed, was_begun)))
+
+    async def _next_result(self, tool: ServerTool, wait: Wait) -> JsonDict:
+        running = self._started[0]
         result: JsonDict | None = self._journal.replay("result")
-        if result:
-            return result
-        arguments = _as_object(call.arguments)
-        if self._call_count > self._max_calls:
-            result = tool.failure("The limit on calls in one response was reached.")
-        elif arguments is None:
-            result = tool.failure("The arguments are not a JSON object.")
-        elif was_begun:
-            result = tool.failure(INTERRUPTED)
-        else:
-            await self._journal.flush()  # A later owner must know that this call was begun.
-            result = await wait(partial(tool.call, call, arguments)) or tool.failure(CANCELLED)
-        self._journal.record("result", result)
+        if not result:
+            await wait(partial(asyncio.shield, running))
+            result = running.result() if running.done() else tool.failure(CANCELLED)
+            self._journal.record("result", result)
+        self._started.popleft().cancel()
         return result
+
+
+async def _make(tool: ServerTool, call: ToolCall, is_allowed: bool, was_begun: bool) -> JsonDict:
+    arguments = _as_object(call.arguments)
+    if not is_allowed:
+        return tool.failure("The limit on calls in one response was reached.")
+    if arguments is None:
+        return tool.failure("The arguments are not a JSON object.")
+    if was_begun:
+        return tool.failure(INTERRUPTED)
+    return await tool.call(call, arguments)
 
 
 def _as_object(arguments: str) -> JsonDict | None:

@@ -1,7 +1,7 @@
 """What a tool that the server runs must provide."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from raysponse.core.request.tools import Namespace
 from raysponse.core.wire import JsonDict
@@ -50,3 +50,10 @@ class ServerTool(Protocol):
 
     def finish(self, item: ServerItem, call: ToolCall, result: JsonDict | None) -> ServerItem:
         """The item as it is done. A call that was skipped has no result."""
+
+
+@runtime_checkable
+class SessionTool(Protocol):
+    """A server tool that keeps connections open for a response. The calls that the model makes together run at once."""
+
+    def close(self) -> None: ...
