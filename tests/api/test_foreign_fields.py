@@ -121,6 +121,20 @@ def test_the_safety_identifier_is_repeated(api):
 
 
 @pytest.mark.parametrize(
+    ("start", "rest"),
+    [("{", '"a": 1}'), ('\n{\n  "a b": [1 ,\n 2\n],\n "c": "x, ', 'y"}'), ("{}", ""), ("Sure:", None)],
+)
+def test_a_schema_goes_on_from_a_prefill(api, start, rest):
+    api.say(rest or "")
+    messages = [ASK, {"role": "assistant", "content": start}]
+    reply = chat(api, messages=messages, continue_final_message=True, response_format={"type": "json_object"})
+    if rest is None:
+        assert (reply.status_code, "prefill" in reply.text) == (400, True)
+    else:
+        assert (reply.json()["choices"][0]["message"]["content"] or "") == rest
+
+
+@pytest.mark.parametrize(
     ("prefill", "written"),
     [("a <", "b>"), ("a <", ""), ("a <", "<b"), ("Hello ", "world"), ("x\n", "\ny"), ("\n  ", "  x"), ("<t", "d>")],
 )

@@ -16,6 +16,8 @@ ANY_TEXT = "/(?s:.*)/"
 # With no whitespace to skip, JSON shares the lexemes of the grammar around it, so that the two can begin alike.
 COMMA = ", ?"
 COLON = ": ?"
+# A string, which may be unfinished, or else whitespace that parts no two numbers or words.
+_STRING_OR_LAYOUT = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?<![\w.+\s-])[ \t\r\n]+|(?<!\s)[ \t\r\n]++(?=[]},])')
 _JSON_STYLE = {
     "whitespace_flexible": False,
     "item_separator": COMMA,
@@ -143,3 +145,8 @@ def repeat(item: str, separator: str, least: int = 1, most: int | None = None, f
         more = f"({join(separator, item)}){{{least_more},{most_more}}}"
     some = join(first or item, more)
     return some if least else optional(some)
+
+
+def without_layout(start: str) -> str:
+    """The start of some JSON as a schema's grammar would write it, which allows no indentation."""
+    return _STRING_OR_LAYOUT.sub(r"\1", start)

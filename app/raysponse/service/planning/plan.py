@@ -11,6 +11,7 @@ from raysponse.core.wire import unsupported
 from raysponse.formats.parser.format import State
 from raysponse.formats.parser.raw import RawState
 from raysponse.prompt.grammars.compiler import Compiled
+from raysponse.prompt.grammars.rules import without_layout
 from raysponse.service.defaults.resolve import Resolved
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.call_markup import call_markup
@@ -105,7 +106,7 @@ class Planner:
         compiled = await rendered.model.grammars.compile(
             rendered.spec, rendered.prompt.end, resolved.thinking, resolved.budget, rendered.turn.tenant
         )
-        _check_prefill(rendered, compiled.constraints)
+        compiled = replace(compiled, constraints=_with_prefill(rendered, compiled.constraints))
         return Plan(
             **vars(rendered), job=_job(rendered, compiled.constraints), compiled=compiled, compaction=compaction
         )
@@ -122,14 +123,16 @@ def _check_room(rendered: Rendered) -> None:
         raise ApiError(message, "input", "limit_exceeded")
 
 
-def _check_prefill(rendered: Rendered, constraints: ConstraintSpec) -> None:
+def _with_prefill(rendered: Rendered, constraints: ConstraintSpec) -> ConstraintSpec:
+    """A schema or a grammar is for the whole answer, of which a prefill is the start."""
     prefill = rendered.prompt.prefill
     has_markup = any(marker in prefill for marker in rendered.model.format.family.markers)
-    if prefill and (rendered.spec.is_fixed or (constraints.grammar and has_markup)):
+    if prefill and (rendered.spec.must_call or (constraints.grammar and has_markup)):
         param = "prefill_assistant" if rendered.turn.repeats_prefill else "continue_final_message"
-        raise ApiError(
-            f"{param}: It can't be the start of a schema, a grammar or a constrained call.", param, "invalid_value"
-        )
+        raise ApiError(f"{param}: It can't be the start of a constrained call.", param, "invalid_value")
+    if not rendered.spec.is_fixed:
+        return constraints
+    return replace(constraints, prefill=prefill if rendered.spec.schema is None else without_layout(prefill))
 
 
 def _call_markup(rendered: Rendered) -> CallMarkup | None:
