@@ -1,4 +1,4 @@
-# A large model over the eight GPUs of one machine: `serve deploy configs/vllm.yaml`. It has not run.
+# A large model over the eight GPUs of one machine: `serve deploy configs/vllm.yaml`.
 # Every node needs `pip install 'raysponse[vllm]'`.
 http_options: {host: 127.0.0.1, port: 8000}  # 0.0.0.0 needs RAYSPONSE_API_KEY on the head node.
 

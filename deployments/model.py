@@ -16,6 +16,7 @@ from raysponse.engine.admission import Admission
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import EngineStats, Runner
 
+from .config.devices import within_reservation
 from .config.placement import Placement
 from .config.schema import ModelConfig
 from .lifecycle.reports import reported_start
@@ -55,7 +56,7 @@ class ModelReplica:
         fingerprint = fingerprint_of(config, source)
         self._folder = FolderWatch(config, source, fingerprint)
         threads = config.threads or placement.threads()
-        options = replace(config.engine_options, threads=threads, gpu_share=min(1, placement.gpus or 1))
+        options = within_reservation(replace(config.engine_options, threads=threads), placement)
         self._revisions = {"": source.fingerprint}  # By adapter.
         self._engine = await self.start(config, placement, source, options)
         # The hub's branch may move on, so an ingress is told the very commit.

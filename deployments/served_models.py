@@ -88,7 +88,8 @@ def served_model(
         max_media=app.media.max_count,
     )
     if config.engine == "vllm":
-        model.prompter.media_kinds = ()  # So none is advertised or fetched.
+        # So that no other kind is advertised or fetched.
+        model.prompter.media_kinds = tuple(kind for kind in model.prompter.media_kinds if kind == "image")
     return model
 
 

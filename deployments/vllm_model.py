@@ -4,7 +4,7 @@ import asyncio
 import os
 from dataclasses import replace
 
-from raysponse.backend.vllm.arguments import ENVIRONMENT, engine_arguments
+from raysponse.backend.vllm.arguments import ENVIRONMENT, engine_arguments, own_sampler_setup
 from raysponse.backend.vllm.engine import VllmEngine
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.logs import logger
@@ -13,7 +13,7 @@ from raysponse.core.source.model_source import ModelSource
 from .config.lora import Adapter
 from .config.placement import Placement
 from .config.schema import ModelConfig
-from .config.vllm import check_installed, check_source
+from .config.vllm import check_installed, check_source, has_first_runner
 from .model import ModelReplica
 
 
@@ -27,23 +27,25 @@ class VllmReplica(ModelReplica):
     ) -> VllmEngine:
         check_installed()
         check_source(config, checkpoint)
+        further = config.vllm_args
+        if config.sampler == "raysponse":
+            sampler_arguments, variables = own_sampler_setup(has_first_runner())
+            further = further | sampler_arguments
+            os.environ.update(variables)
         os.environ.update(ENVIRONMENT)
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from raysponse.backend.vllm.client import Client  # vLLM reads some variables when it is imported.
 
         adapters = {name: await asyncio.to_thread(Adapter.fetch, source) for name, source in config.adapters.items()}
         self._revisions |= {name: self._revisions[""] + adapter.fingerprint for name, adapter in adapters.items()}
-        options = replace(
-            options,
-            device="cuda" if placement.gpus or config.device == "cuda" else "cpu",
-            context_tokens=min(checkpoint.context_tokens, options.context_tokens or checkpoint.context_tokens),
-        )
+        context_tokens = min(checkpoint.context_tokens, options.context_tokens or checkpoint.context_tokens)
+        options = replace(options, context_tokens=context_tokens)
         ranks = [adapter.rank for adapter in adapters.values()]
-        arguments = engine_arguments(checkpoint.folder, options, ranks, config.tensor_parallel, config.vllm_args)
+        arguments = engine_arguments(checkpoint.folder, options, ranks, config.tensor_parallel, further)
         folders = {name: adapter.folder for name, adapter in adapters.items()}
         client = await asyncio.to_thread(Client, arguments, folders, options.device)
         await client.load_adapters()
-        logger.info("%s runs on vLLM: text only, and without speculation.", config.served_name)
+        logger.info("%s runs on vLLM, with %s sampler.", config.served_name, "our" if client.has_own_sampler else "its")
         self._vllm = VllmEngine(client, checkpoint.load_tokenizer())
         return self._vllm
 

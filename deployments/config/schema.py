@@ -66,6 +66,7 @@ class ModelConfig(StageConfig):
     engine: Literal["native", "vllm"] = "native"
     tensor_parallel: PositiveInt = 1
     vllm_args: dict[str, Any] = {}
+    sampler: Literal["vllm", "raysponse"] = "vllm"  # Whose sampler runs inside vLLM.
     adapters: dict[str, str] = {}  # A folder or a hub repository, by the name that it is served under.
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"

@@ -1,13 +1,15 @@
 """Which of a model's keys go with which engine."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raysponse.backend.vllm.arguments import FIXED, OWN_KEYS
+from raysponse.backend.vllm.arguments import FIXED, OWN_KEYS, OWN_SAMPLER_FIXED
+from raysponse.backend.vllm.sampling import unsupported_setting
 from raysponse.core.errors import StartupError
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
-from raysponse.service.defaults.resolve import check_defaults
+from raysponse.service.defaults.resolve import check_defaults, sampling_of
 
 if TYPE_CHECKING:
     from .schema import ModelConfig
@@ -24,7 +26,7 @@ def check_engines(models: "list[ModelConfig]") -> None:
         if model.engine == "vllm":
             _check_vllm(model)
             continue
-        for key in ("tensor_parallel", "vllm_args", "adapters"):
+        for key in ("tensor_parallel", "vllm_args", "adapters", "sampler"):
             if getattr(model, key) != type(model).model_fields[key].default:
                 raise ValueError(f"`{key}` needs `engine: vllm`")
 
@@ -32,6 +34,12 @@ def check_engines(models: "list[ModelConfig]") -> None:
 def check_installed() -> None:
     if not find_spec("vllm"):
         raise StartupError("`engine: vllm` needs vLLM, which Raysponse's `vllm` extra brings.")
+
+
+def has_first_runner() -> bool:
+    """Whether the installed vLLM still has its first model runner. Importing it to ask would fix its variables."""
+    package = find_spec("vllm")
+    return bool(package and package.origin and (Path(package.origin).parent / "v1/sample/logits_processor").is_dir())
 
 
 def check_source(model: "ModelConfig", source: ModelSource) -> None:
@@ -48,9 +56,13 @@ def check_source(model: "ModelConfig", source: ModelSource) -> None:
 
 def unsupported_default(model: "ModelConfig", defaults: JsonDict) -> str | None:
     """A complaint, if the model's engine can't honour one of these defaults."""
-    if model.engine == "vllm" and check_defaults(defaults).mirostat_mode:
+    if model.engine != "vllm":
+        return None
+    sampling = sampling_of(check_defaults(defaults), ())
+    if sampling.mirostat_mode:
         return "vLLM can't honour `defaults.mirostat_mode`"
-    return None
+    setting = unsupported_setting(sampling) if model.sampler == "vllm" else None
+    return setting and f"vLLM's sampler can't honour `defaults.{setting}`; set `sampler: raysponse`"
 
 
 def _check_vllm(model: "ModelConfig") -> None:
@@ -69,6 +81,10 @@ def _check_vllm(model: "ModelConfig") -> None:
         if name in OWN_KEYS:
             raise ValueError(f"`vllm_args.{name}` follows from the model's `{OWN_KEYS[name]}`")
         if name in SAMPLING_ARGS:
-            raise ValueError(f"`vllm_args.{name}` would have no effect, since we sample; use `defaults`")
+            raise ValueError(
+                f"`vllm_args.{name}` would have no effect, since each request brings its own settings; use `defaults`"
+            )
         if value != FIXED.get(name, value):
             raise ValueError(f"`vllm_args.{name}` can't be changed")
+        if model.sampler == "raysponse" and value != OWN_SAMPLER_FIXED.get(name, value):
+            raise ValueError(f"`vllm_args.{name}` needs vLLM's own sampler, so leave out `sampler`")

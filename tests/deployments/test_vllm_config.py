@@ -27,7 +27,9 @@ def config(**keys):
         ({"threads": 2}, "`threads`"),
         ({"defaults": {"mirostat_mode": 2}}, "mirostat_mode"),
         ({"vllm_args": {"max_model_len": 9}}, "`context_tokens`"),
-        ({"vllm_args": {"async_scheduling": True}}, "async_scheduling"),
+        ({"defaults": {"dry_multiplier": 1}}, "dry_multiplier`; set `sampler: raysponse`"),
+        ({"sampler": "raysponse", "vllm_args": {"async_scheduling": True}}, "async_scheduling"),
+        ({"engine": "native", "sampler": "raysponse"}, "`sampler` needs"),
         ({"tensor_parallel": 2, "ray_actor_options": {"num_gpus": 2}}, "`num_gpus`"),
         ({"adapters": {"base": "folder"}}, "'base' needs a name"),
         ({"engine": "native", "adapters": {"tuned": "folder"}}, "`adapters` needs"),
@@ -42,6 +44,12 @@ def test_a_key_that_the_engine_cannot_honour_stops_the_start(keys, named):
 def test_values_that_change_nothing_are_taken():
     idle = config(quantize=None, speculate=True, defaults={"mirostat_mode": 0}, vllm_args={"async_scheduling": False})
     assert idle.models[0].engine == "vllm"
+
+
+def test_each_sampler_takes_what_only_it_can_do():
+    speculation = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}, "async_scheduling": True}
+    assert config(vllm_args=speculation).models[0].vllm_args == speculation
+    assert config(sampler="raysponse", defaults={"dry_multiplier": 1}).models[0].defaults == {"dry_multiplier": 1}
 
 
 def test_without_vllm_the_start_says_how_to_get_it(monkeypatch):

@@ -1,1 +1,1 @@
-"""vLLM as a model's engine. It batches, caches and runs the model; tokens are drawn and read as in our own."""
+"""vLLM as a model's engine. It batches, caches, runs the model and samples; its tokens are read as in our own."""

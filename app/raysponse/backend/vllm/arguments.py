@@ -12,14 +12,10 @@ GPU_MEMORY_USE = 0.9
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM can set aside.
 MAX_ADAPTERS_IN_A_BATCH = 8
 
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",  # The second runner has another interface for logits processors.
-}
+ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "LLGUIDANCE_LOG_LEVEL": "0"}  # llguidance's log quotes grammars.
 FIXED: dict[str, Any] = {
-    "logits_processors": ["raysponse.backend.vllm.logits_processor:OwnSampler"],
-    "async_scheduling": False,  # A draw needs the token before it.
-    "speculative_config": None,  # vLLM has none beside a logits processor.
+    "structured_outputs_config": {"backend": "guidance"},  # Our grammars are written for llguidance.
+    "mm_processor_cache_gb": 0,  # Else a processed prompt refers to earlier ones, and can't be refused or sent again.
     "generation_config": "vllm",  # The ingress has applied the checkpoint's.
     "logprobs_mode": "raw_logprobs",
     "max_logprobs": -1,
@@ -27,6 +23,10 @@ FIXED: dict[str, Any] = {
     "disable_log_stats": False,  # They are the replica's load.
     "data_parallel_size": 1,  # Replicas do this.
     "pipeline_parallel_size": 1,
+}
+OWN_SAMPLER_FIXED: dict[str, Any] = {
+    "async_scheduling": False,  # A draw needs the token before it.
+    "speculative_config": None,
 }
 # vLLM's argument, and the model's key that sets it.
 OWN_KEYS = {
@@ -42,7 +42,18 @@ OWN_KEYS = {
     "tensor_parallel_size": "tensor_parallel",
     "distributed_executor_backend": "tensor_parallel",
     "enable_lora": "adapters",
+    "logits_processors": "sampler",
 }
+
+
+def own_sampler_setup(has_first_runner: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """The further arguments and variables that put our sampler in vLLM's workers.
+
+    vLLM's two model runners have different interfaces for it, and only the first runs on every CPU.
+    """
+    module = "logits_processor_v1" if has_first_runner else "logits_processor"
+    arguments = OWN_SAMPLER_FIXED | {"logits_processors": [f"raysponse.backend.vllm.{module}:OwnSampler"]}
+    return arguments, {"VLLM_USE_V2_MODEL_RUNNER": "0"} if has_first_runner else {}
 
 
 def engine_arguments(
@@ -60,6 +71,7 @@ def engine_arguments(
         "max_num_seqs": min(options.max_sequences, options.step_tokens or options.max_sequences),
         "max_num_batched_tokens": options.step_tokens,
         "tensor_parallel_size": tensor_parallel,
+        "limit_mm_per_prompt": {"audio": 0, "video": 0},  # Else memory is set aside for them.
     }
     cache_gib = options.cache_gib or (CPU_CACHE_GIB if options.device == "cpu" else None)
     if cache_gib:

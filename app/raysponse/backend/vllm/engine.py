@@ -1,20 +1,20 @@
 """The Job and Chunk protocol over vLLM's tokens."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
-from raysponse.backend.vllm.request import VllmToken, check_supported, last_token_forced
+from raysponse.backend.vllm.generation import Generation
+from raysponse.backend.vllm.request import check_supported, text_prompt
 from raysponse.core.errors import ApiError, ReplicaLost, server_error
 from raysponse.core.job import Accepted, Chunk, Job
 from raysponse.core.logs import log_failure
-from raysponse.engine.constraints import ConstraintFactory, GrammarPool, Lane, MaskDeadline
+from raysponse.engine.constraints import ConstraintFactory, GrammarPool, MaskDeadline
 from raysponse.engine.interface import EngineStats
 from raysponse.engine.mailbox import Mailbox
 from raysponse.engine.output import OutputState, check_job
@@ -29,7 +29,7 @@ MASK_DEADLINE = MaskDeadline(longest_s=0.5, sustained_s=0.02)
 class VllmEngine:
     """Generates on vLLM, and reads the tokens as the native engine does.
 
-    A worker can't say that a grammar has ended or failed, so each job's constraint runs here a second time.
+    Each job's constraint runs here too, since vLLM can't say that a grammar has ended or failed.
     """
 
     def __init__(self, client: "Client", tokenizer: Tokenizer) -> None:
@@ -37,7 +37,6 @@ class VllmEngine:
         self._tokenizer = tokenizer
         self._constraints = ConstraintFactory(tokenizer, MASK_DEADLINE)
         self._grammars = GrammarPool()
-        self._keys = itertools.count()
         self._relays: set[asyncio.Task[None]] = set()
         self._busy_since = 0.0
         self.context_tokens = client.context_tokens
@@ -56,14 +55,17 @@ class VllmEngine:
 
     async def generate(self, job: Job) -> AsyncGenerator[Accepted | Chunk, None]:
         """Accepted, and then chunks up to one with a finish. Closing it ends the work."""
-        check_supported(job)
+        check_supported(job, self._client.has_own_sampler)
         check_job(job, self._client.vocabulary_size)
+        prompt = await self._client.prompt_with_images(job) if job.media else text_prompt(job)
+        job = replace(job, prompt=prompt["prompt_token_ids"], media=())
         constraint = await self._constraints.start_in(self._grammars, job)
         output = OutputState(job, self._tokenizer, self.context_tokens, constraint)
         mailbox = Mailbox()
         if not self._relays:
             self._busy_since = time.monotonic()
-        relay = asyncio.create_task(self._relay(output, mailbox))
+        generation = Generation(self._client, prompt, output, self._grammars)
+        relay = asyncio.create_task(self._relay(generation, mailbox))
         self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)
         try:
@@ -75,31 +77,14 @@ class VllmEngine:
             if not mailbox.has_ended:  # Else it ends by itself, and may be in the middle of telling vLLM so.
                 relay.cancel()
 
-    async def _relay(self, output: OutputState, mailbox: Mailbox) -> None:
+    async def _relay(self, generation: Generation, mailbox: Mailbox) -> None:
         """A task of its own, so that a stop string ends the work however slow the reader is."""
-        fills_context = len(output.tokens) == self.context_tokens
-        job = last_token_forced(output.job) if fills_context else output.job
         try:
-            async with aclosing(self._client.tokens(next(self._keys), job, max(1, output.room))) as tokens:
-                async for token in tokens:
-                    chunk = await self._append(output, token, fills_context)
+            async with aclosing(generation.chunks()) as chunks:
+                async for chunk in chunks:
                     mailbox.put(chunk)
-                    if chunk.finish:
-                        return
-            raise ReplicaLost("vLLM ended a request early.")
         except (ApiError, ReplicaLost) as error:
             mailbox.put(error)
         except Exception as error:
             log_failure("vLLM failed a request", error)
             mailbox.put(server_error())
-
-    async def _append(self, output: OutputState, token: VllmToken, is_prompt_token: bool) -> Chunk:
-        output.cached_tokens = token.cached_tokens
-        if output.unscored:
-            output.add_prompt_logprobs(token.prompt_logprobs)
-            if is_prompt_token and token.sampled.logprobs:
-                output.add_prompt_logprobs([token.sampled.logprobs])
-        if output.grammar is None:
-            return output.append(token.sampled)
-        work = partial(output.append, token.sampled)
-        return await asyncio.wrap_future(self._grammars.submit(output.job.tenant, Lane.of(output.grammar), work))
