@@ -89,7 +89,7 @@ def test_options_set_the_capacity(folder):
         ({"architectures": ["PhiForSequenceClassification"]}, "only causal language models"),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "only causal language models"),
         ({"model_type": "vit", "architectures": None}, "only causal language models"),
-        ({"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}, "without running the model's own code"),
+        ({"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}, "own code, so only `engine: vllm`"),
         ({"hidden_size": 64}, "config.json implies"),
     ],
 )

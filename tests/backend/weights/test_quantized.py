@@ -304,6 +304,11 @@ def test_any_other_format_is_refused_by_name(tmp_path, settings, cause, advice):
     )
 
 
+def test_a_method_that_vllm_has_built_in_says_so(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "quark"}}))
+    assert refusal(load_forward, tmp_path).endswith("is quantized with quark, which only `engine: vllm` can run.")
+
+
 @needs_kernels
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize("name", FORMATS)

@@ -25,6 +25,7 @@ def read_config(source: ModelSource) -> transformers.PreTrainedConfig:
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise many kinds.
+        _refuse_unknown_architecture(source)
         raise StartupError(
             f"{source.folder} has no config.json that transformers {transformers.__version__} can read "
             f"without running the model's own code ({_first_sentence(error)})."
@@ -73,7 +74,8 @@ def load_model(
     """The model with all its weights as floats, whatever format they are stored in."""
     model = empty_model(source, config, dtype)
     checkpoint = open_checkpoint(source, model)
-    check_fit(model.num_parameters() * dtype.itemsize, device)
+    remark = "; only `engine: vllm` can spread them over several GPUs" if device.type == "cuda" else ""
+    check_fit(model.num_parameters() * dtype.itemsize, device, remark)
     try:
         fill_model(model, checkpoint, device)
     except torch.OutOfMemoryError as error:
@@ -81,6 +83,15 @@ def load_model(
     except RuntimeError as error:
         raise StartupError(f"The weights in {source.folder} don't load ({_first_sentence(error)}).") from error
     return model
+
+
+def _refuse_unknown_architecture(source: ModelSource) -> None:
+    model_type = source.read_json("config.json").get("model_type")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
+        raise StartupError(
+            f"transformers {transformers.__version__} can't build a {model_type} without running the model's own code, "
+            "so only `engine: vllm`, which has architectures of its own, may run it."
+        )
 
 
 def _drop_quantization(config: transformers.PreTrainedConfig) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from raysponse.backend.weights.files import FileTensor
 from raysponse.backend.weights.quantized.awq import awq_format
 from raysponse.backend.weights.quantized.compressed import compressed_format
-from raysponse.backend.weights.quantized.format import Format, refusal
+from raysponse.backend.weights.quantized.format import Format, method_refusal, refusal
 from raysponse.backend.weights.quantized.fp4 import mxfp4_format
 from raysponse.backend.weights.quantized.fp8 import fp8_format
 from raysponse.backend.weights.quantized.gptq import gptq_format
@@ -37,8 +37,10 @@ def quantized_format(source: ModelSource) -> Format | None:
         if not settings:
             return None
         method = settings.get("quant_method")
+        if not method:
+            raise refusal(source.folder, "it names no quant_method")
         if method not in _METHODS:
-            raise refusal(source.folder, f"its quant_method is {method}" if method else "it names no quant_method")
+            raise method_refusal(source.folder, method)
         for key in ("rotation", "adapter"):  # GPTQModel applies these at run time.
             if settings.get(key):
                 raise refusal(source.folder, f"its settings have {key}", vllm_may_run=False)

@@ -10,6 +10,9 @@ from raysponse.core.errors import StartupError
 
 Tensors = dict[str, FileTensor]
 
+# The other methods that every supported release of vLLM has built in. It takes more, such as bitsandbytes, as plugins.
+_VLLM_METHODS = ("experts_int8", "fbgemm_fp8", "humming", "inc", "moe_wna16", "quark", "torchao")
+
 
 class Format(NamedTuple):
     """A format goes by the tensors that it finds, so a module that the quantizer skipped needs no list."""
@@ -28,6 +31,13 @@ def refusal(folder: Path, cause: str, *, vllm_may_run: bool = True) -> StartupEr
         f"The checkpoint in {folder} is quantized in a way that the native engine can't decode ({cause}): "
         f"serve another copy, {advice}."
     )
+
+
+def method_refusal(folder: Path, method: str) -> StartupError:
+    """For a `quant_method` that the native engine doesn't know."""
+    if method not in _VLLM_METHODS:
+        return refusal(folder, f"its quant_method is {method}")
+    return StartupError(f"The checkpoint in {folder} is quantized with {method}, which only `engine: vllm` can run.")
 
 
 def misfit(tensor: FileTensor) -> StartupError:
