@@ -31,6 +31,7 @@ from raysponse.backend.packed.model import (
 )
 from raysponse.backend.packed.threads import ThreadedForward
 from raysponse.backend.paged.forward import Kernels, paged_forward
+from raysponse.backend.profiling import with_measured_cache
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.backend.weights.checkpoint import Checkpoint
@@ -109,8 +110,12 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     for name, weight in model.named_parameters():
         check_finite(name, weight.detach())
     setting = f"{device.type}, {str(model.dtype).removeprefix('torch.')}"
+    takes_media = is_multimodal(source, config)
+    if device.type == "cuda" and not options.cache_gib:
+        log_phase(source, "measuring the memory of its largest step")
+        options = _with_cache_size(model, options, takes_media)
     forward, path = _paged_or_safe(model, options, kernels_for(device), setting, TOLERANCE[dtype])
-    if is_multimodal(source, config):
+    if takes_media:
         forward = _with_media(forward, model, source, options, TOLERANCE[dtype])
     return Loaded(forward, f"{path}{obstacles}" if device.type == "cpu" else path, threads)
 
@@ -132,7 +137,10 @@ def find_obstacles(empty: PreTrainedModel, device: torch.device, options: Engine
 def choose_device(options: EngineOptions) -> torch.device:
     has_gpu = options.device != "cpu" and torch.cuda.is_available()
     if options.device == "cuda" and not has_gpu:
-        raise StartupError(f"The device is set to cuda, but torch {torch.__version__} sees no GPU.")
+        cause = "sees no GPU" if torch.backends.cuda.is_built() else "sees no GPU, as it was built without CUDA"
+        raise StartupError(
+            f"The model is to run on a GPU, but torch {torch.__version__} {cause}; `device: cpu` runs it on the CPU."
+        )
     return torch.device("cuda" if has_gpu else "cpu")
 
 
@@ -255,6 +263,18 @@ def _as_unsupported() -> Iterator[None]:
 def _refuse_quantizing(options: EngineOptions, obstacles: Obstacles) -> None:
     if options.quantize and obstacles.to_packing:
         raise StartupError(f"quantize is {options.quantize}, which needs the CPU kernels, but {obstacles.to_packing}.")
+
+
+def _with_cache_size(model: PreTrainedModel, options: EngineOptions, takes_media: bool) -> EngineOptions:
+    def build(smaller: EngineOptions) -> Forward:
+        return paged_forward(model, smaller, kernels_for(model.device))
+
+    try:
+        return with_measured_cache(build, model.device, options, takes_media)
+    except Unsupported:  # The safe path's memory grows as it runs, so no one step shows it.
+        pass
+    gc.collect()
+    return options
 
 
 def _paged_or_safe(
