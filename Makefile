@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 KERNELS = $(shell find app -name '*.c' -o -name '*.h')
 
-.PHONY: serve test test-arm test-clients test-cluster lint bench soak install
+.PHONY: serve test test-arm test-cuda test-clients test-cluster lint bench soak install
 
 serve: install
 	$(BIN)/raysponse serve --config serve_config.yaml
@@ -20,6 +20,11 @@ ARM_TESTS ?= neon and (test_kernels or guesses or overflow or given_embeddings \
 	or not_depend and (int4 and qwen3.5-moe or bfloat16 and gemma4-moe) or trial)
 test-arm: install
 	$(BIN)/pytest -p backend.cpu.arm_emulator tests/backend/cpu -k '$(ARM_TESTS)'
+
+# Without a GPU: the kernels run in Triton's interpreter, and are then compiled for each kind of GPU.
+test-cuda: install
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/backend/cuda
+	COMPILE_FOR_GPUS=1 $(BIN)/pytest --numprocesses 2 tests/backend/cuda/test_gpu_compiles.py
 
 test-clients: install .venv-clients/installed examples/node_modules/.installed
 	$(BIN)/pytest tests/clients $(ARGS)

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from raysponse.backend.forecast import FusedForecast, forecast, gpu_forecast
 from raysponse.core.errors import StartupError
+from raysponse.core.free_memory import free_host_memory
 from raysponse.core.request.settings import Settings
 from raysponse.core.source.adapter import ADAPTER_CONFIG
 from raysponse.core.source.files import read_json
@@ -28,6 +29,7 @@ from ..served_models import served_model
 from .preflight import GIB, check_vllm, checked_apps, host_bytes
 
 Findings = Iterator[tuple[str, str]]
+CUDA_LIBRARY_BYTES = 2 * GIB  # An estimate of the host memory that CUDA, cuBLAS and Triton's compiler take.
 
 
 def examine(document: JsonDict, console: Console, gpu_gib: float | None = None) -> bool:
@@ -113,17 +115,27 @@ def _engine(config: ModelConfig, source: ModelSource) -> tuple[list[tuple[str, s
     fits = needed <= found.free_bytes
     verdict = "fits" if fits else "DOES NOT FIT"
     memory = f"it needs {needed / GIB:.1f} GiB before its cache, and {found.free_bytes / GIB:.1f} GiB is free"
-    if not fits and host_bytes((replicas, found.int4_bytes)) <= found.free_bytes:
+    if not fits and not found.is_gpu and host_bytes((replicas, found.int4_bytes)) <= found.free_bytes:
         memory += "; it would fit with --quantize int4"
     findings = [("Engine", found.path), ("Memory", f"{verdict}: {memory}")]
     if found.stored_as and not source.gguf:
         findings.insert(0, ("Weights", found.stored_as))
+    if found.is_gpu:
+        host_needed = _host_bytes_beside_gpu(config, found.staging_bytes)
+        host_free = free_host_memory()
+        verdict = "fits" if host_needed <= host_free else "DOES NOT FIT"
+        sizes = f"it needs {host_needed / GIB:.1f} GiB while it loads, and {host_free / GIB:.1f} GiB is free"
+        return [*findings, ("Host memory", f"{verdict}: {sizes}")], fits and host_needed <= host_free
     if fits and found.fused:
         try:
             findings += _fused(found.fused, (found.free_bytes - needed) // replicas)
         except StartupError as error:
             return [*findings, ("Cache", f"DOES NOT FIT: {error}")], False
     return findings, fits
+
+
+def _host_bytes_beside_gpu(config: ModelConfig, staging_bytes: int) -> int:
+    return host_bytes((max(1, config.warm_replicas), staging_bytes + CUDA_LIBRARY_BYTES))
 
 
 def _needs_other_gpu(config: ModelConfig, gpu_gib: float | None) -> bool:
@@ -144,7 +156,8 @@ def _on_gpu(config: ModelConfig, source: ModelSource, gpu_gib: float | None) -> 
     found = gpu_forecast(source, config.engine_options)
     least_gib = found.least_share_bytes() / share / GIB
     needs = f"its weights take {found.weight_bytes / GIB:.1f} GiB; with {place}, one of {least_gib:.1f} GiB is enough"
-    findings = [("Engine", found.path), ("GPU", needs)]
+    host_gib = _host_bytes_beside_gpu(config, found.staging_bytes) / GIB
+    findings = [("Engine", found.path), ("Host memory", f"it needs {host_gib:.1f} GiB while it loads"), ("GPU", needs)]
     if not share_bytes:
         return findings, True
     capacity = found.capacity(share_bytes)

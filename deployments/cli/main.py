@@ -103,16 +103,24 @@ def doctor(
     gpu_memory: Annotated[
         float | None, typer.Option(min=1, metavar="GIB", help="Judge it for GPUs of this size, and not this machine.")
     ] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Check and time this machine's GPU, on random weights.")] = False,
 ) -> None:
     """Say how a model or a config would be served, and whether it fits. It needs no server and no weights."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    is_sound = True
     try:
-        document = _document(model, config)
-        from .doctor import examine
+        if model or config or not gpu:
+            document = _document(model, config)
+            from .doctor import examine
 
-        fits = examine(document, Console(markup=False, highlight=False, emoji=False), gpu_memory)
+            is_sound = examine(document, console, gpu_memory)
+        if gpu:
+            from .doctor_gpu import examine_gpu
+
+            is_sound &= examine_gpu(console)
     except StartupError as error:
         _fail(error)
-    raise typer.Exit(0 if fits else 1)
+    raise typer.Exit(0 if is_sound else 1)
 
 
 @app.command(

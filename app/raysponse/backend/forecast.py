@@ -19,6 +19,7 @@ from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.packed.memory import BITS_WITH_SCALES, weight_bytes
 from raysponse.backend.paged.attention import BLOCK_SIZE
 from raysponse.backend.paged.probe import probe
+from raysponse.backend.weights.fill import staging_bytes
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
@@ -65,6 +66,7 @@ class Forecast:
     free_bytes: int
     is_gpu: bool
     fused: FusedForecast | None
+    staging_bytes: int  # Of the host's memory, while weights are on their way to a GPU.
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class GpuForecast:
     state_bytes: int
     context_tokens: int
     options: EngineOptions
+    staging_bytes: int
 
     def capacity(self, share_bytes: int) -> Capacity | None:
         """With this much of a GPU's memory. None if no cache fits."""
@@ -122,7 +125,7 @@ def gpu_forecast(source: ModelSource, options: EngineOptions) -> GpuForecast:
         state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
     path = _paged_or_safe(model, f"cuda, {dtype}")
     weights = model.num_parameters() * itemsize
-    return GpuForecast(path, weights, token_bytes, state_bytes, context_tokens(config), options)
+    return GpuForecast(path, weights, token_bytes, state_bytes, context_tokens(config), options, staging_bytes(model))
 
 
 @torch.inference_mode()
@@ -155,7 +158,8 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
     else:
         path = _paged_or_safe(model, setting)
     stored_as = checkpoint.description if checkpoint else None
-    return Forecast(path, stored_as, needed, int4_bytes, free_memory(device), device.type == "cuda", fused)
+    is_gpu = device.type == "cuda"
+    return Forecast(path, stored_as, needed, int4_bytes, free_memory(device), is_gpu, fused, staging_bytes(model))
 
 
 def _paged_or_safe(model: PreTrainedModel, setting: str) -> str:

@@ -102,5 +102,5 @@ def test_the_gpu_check_passes_without_the_server_s_packages():
     code = f"import runpy, sys; sys.modules.update({absent}); runpy.run_path({str(script)!r}, run_name='__main__')"
     command = [sys.executable, "-c", code, "--device", DEVICE.type, "--shape", "tiny"]
     report = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    assert report.count(": ok") == 2 and report.count("tokens/s") == 3
-    assert "of memory bandwidth (target 70%)" in report and "(target 3x)" in report
+    assert report.count(": ok") == 2 and report.count("tokens/s") == 5
+    assert "% of memory bandwidth" in report and "256 reasoning streams" in report and "busy time" in report

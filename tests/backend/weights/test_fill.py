@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from backend.tiny_models import tiny_model
+from backend.weights.models import WITH_EXPERTS
 from raysponse.backend.model.hf_model import empty_model, load_model, read_config
-from raysponse.backend.weights.fill import fill_model
+from raysponse.backend.weights.fill import fill_model, staging_bytes
 from raysponse.backend.weights.open import open_checkpoint
 from raysponse.core.source.model_source import ModelSource
 
@@ -42,3 +44,26 @@ def test_skipped_modules_take_no_memory(tmp_path):
     empty = {name for name, tensor in tensors_of(model).items() if tensor.is_meta}
     assert empty == {"lm_head.weight", "model.layers.1.mlp.up_proj.weight"}
     assert torch.equal(model.model.embed_tokens.weight, original.model.embed_tokens.weight)
+
+
+class LargestOnHost(TorchFunctionMode):
+    size = 0
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        result = function(*arguments, **named or {})
+        if torch.is_tensor(result) and result.is_cpu:
+            self.size = max(self.size, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss"])
+def test_on_the_way_to_another_device_the_host_holds_no_more_than_one_expert(tmp_path, model_type, monkeypatch):
+    monkeypatch.setattr("raysponse.backend.weights.matrix.CHUNK_WEIGHTS", 256)
+    tiny_model(model_type, num_hidden_layers=1, **WITH_EXPERTS[model_type]).save_pretrained(tmp_path)
+    source = ModelSource(tmp_path)
+    model = empty_model(source, read_config(source), torch.float16)
+    checkpoint = open_checkpoint(source, model)
+    with LargestOnHost() as largest:
+        fill_model(model, checkpoint, torch.device("meta"))
+    one_expert = max(weight[0].numel() for weight in model.parameters() if weight.ndim == 3)
+    assert 0 < largest.size <= 4 * one_expert <= staging_bytes(model)

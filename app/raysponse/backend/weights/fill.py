@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from raysponse.backend.weights.checkpoint import Checkpoint
-from raysponse.backend.weights.experts import ExpertLayout
+from raysponse.backend.weights.experts import ExpertLayout, expert_layouts
 from raysponse.backend.weights.matrix import StoredMatrix
 from raysponse.backend.weights.weight import read_into
 
@@ -43,6 +43,19 @@ def fill_model(
     for name, empty in list(model.named_non_persistent_buffers()):
         _assign(model, name, torch.empty_like(empty, device=device))
     model.initialize_weights()  # It computes what no checkpoint holds, such as the frequencies of rope.
+
+
+def staging_bytes(model: PreTrainedModel) -> int:
+    """About the most host memory that filling a model on a GPU takes at once.
+
+    Most matrices pass through in chunks. One that must be rearranged is held whole, before and after, in float32.
+    """
+    experts = expert_layouts(model)
+    sizes = [0]
+    for name, weight in model.named_parameters():
+        layout = experts.get(name.rpartition(".")[0])
+        sizes.append(weight.numel() // (layout.count if layout else 1))
+    return 2 * torch.float32.itemsize * max(sizes)
 
 
 def _fill(
