@@ -207,6 +207,8 @@ class ServedModels:
         self._deployments = [ModelDeployment(config, app, handle) for config, handle in pairs]
         models = [model for deployment in self._deployments for model in deployment.configured.values()]
         self.all = sorted(models, key=lambda model: bool(model.adapter))
+        for model in self.all:
+            model.aliases = [alias for alias, name in app.aliases.items() if name == model.name]
 
     def set_defaults(self, user_config: UserConfig) -> None:
         """If one model's are wrong, none are applied."""

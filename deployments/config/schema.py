@@ -126,6 +126,7 @@ class AppConfig(Section):
     """The whole of `args`."""
 
     models: list[ModelConfig] = Field(min_length=1)
+    aliases: dict[str, str] = {}  # The served name that each stands for. In an alias, * matches any text.
     ingress: StageConfig = StageConfig()
     parser: StageConfig = StageConfig()
     media: MediaConfig = MediaConfig()
@@ -156,6 +157,16 @@ class AppConfig(Section):
         repeated = [name for name in names if names.count(name) > 1]
         if repeated:
             raise ValueError(f"Two models would both be the deployment {repeated[0]}; give one another `name`")
+        return self
+
+    @model_validator(mode="after")
+    def _aliases_name_models(self) -> Self:
+        names = [name for model in self.models for name in (model.served_name, *model.adapters)]
+        for alias, name in self.aliases.items():
+            if alias in names:
+                raise ValueError(f"The alias {alias} is a served model's own name")
+            if name not in names:
+                raise ValueError(f"The alias {alias} stands for {name}, but these are served: {', '.join(names)}")
         return self
 
     @model_validator(mode="after")
