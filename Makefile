@@ -51,9 +51,10 @@ soak: install
 install: $(VENV)/installed
 
 # Without a GPU, the CPU build of torch saves gigabytes. Where pip sees none, the next line brings the usual one.
+# Triton is the release that this torch has on a GPU.
 $(VENV)/installed: pyproject.toml setup.py $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet 'torch==2.13.0+cpu' 2>/dev/null || true
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet 'torch==2.13.0+cpu' triton==3.7.1 2>/dev/null || true
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
 
