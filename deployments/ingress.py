@@ -77,6 +77,7 @@ class IngressReplica:
         browsers = _browser_policy(config, host)
         self._app = create_app(self._service, installation.tenants, browsers, installation.needs_key(host))
         self._service.start()
+        detach(self._models.fetch_pending(self._service.add_model))
         detach(
             keep_house(
                 database,

@@ -4,26 +4,33 @@ import asyncio
 import hashlib
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from pathlib import Path
 
 from pydantic_core import to_json
 
-from raysponse.core.errors import StartupError
+from raysponse.core.errors import StartupError, TransientStartupError
 from raysponse.core.job import Job, ModelInfo, ReplicaMessage
 from raysponse.core.logs import logger
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.source.name import ModelName
+from raysponse.core.source.room import expected_context
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
 from raysponse.service.models.served_model import Generate, ModelChanged, NoMatchingReplica, ServedModel
+from raysponse.service.models.status import READY, ModelStatus, PendingModel
 
 from . import remote
+from .config.placement import replica_host_bytes
 from .config.schema import AppConfig, ModelConfig, UserConfig
+from .lifecycle.reports import deployment_status
 
 PROBE_PERIOD_S = 2.0
+WAITING_PROBE_PERIOD_S = 0.5  # Someone may be watching it start.
+FETCH_PAUSE_S = 15.0
 MAX_VERSIONS = 3  # Each holds a tokenizer.
+MISMATCHED = ModelStatus("starting", "waiting for a replica with its files")
 
 
 def fingerprint_of(config: ModelConfig, source: ModelSource) -> str:
@@ -100,19 +107,22 @@ class ModelDeployment:
     with what it has, the ingress loads that version's tokenizer and template too, and the turn is planned again.
     """
 
-    def __init__(self, config: ModelConfig, app: AppConfig, handle: remote.Handle) -> None:
+    def __init__(self, config: ModelConfig, app: AppConfig, handle: remote.Handle, source: ModelSource) -> None:
         self._config = config
         self._app = app
         self._handle = handle
         self._job_handle = remote.for_jobs(handle)
-        source = ModelSource.fetch(config.model, config.revision, weights=False)
         self.configured = self._load(config, source)  # By adapter, with "" for the base model.
+        expected = _expected_context(config, app, source)
+        for model in self.configured.values():
+            model.aliases = _aliases_of(model.name, app)
+            model.expected_context_tokens = expected
         self._versions = {self.configured[""].fingerprint: self.configured}
         self._own_defaults = {self.configured[""].fingerprint: config.defaults}  # Of each version's config.
         self._user_defaults: JsonDict | None = None
         self._loading = asyncio.Lock()
         self._probe: asyncio.Task[bool] | None = None
-        self._probed_at = -math.inf
+        self._probe_due_at = -math.inf
 
     async def generate(self, job: Job) -> AsyncGenerator[ReplicaMessage, None]:
         async with aclosing(remote.generate(self._job_handle, job)) as messages:
@@ -123,19 +133,33 @@ class ModelDeployment:
 
     async def probe(self) -> bool:
         """Whether the model can answer. Asking wakes no model that sleeps."""
-        if not self._probe or (self._probe.done() and time.monotonic() > self._probed_at + PROBE_PERIOD_S):
+        if not self._probe or (self._probe.done() and time.monotonic() > self._probe_due_at):
             self._probe = detach(self._ask_replicas())
         return await asyncio.shield(self._probe)
 
     async def _ask_replicas(self) -> bool:
         replicas = await remote.describe(self._handle)
-        self._probed_at = time.monotonic()
+        self._note_contexts(replicas)
+        if replicas:
+            can_answer = await self._can_plan_for(replicas)
+            status = READY if can_answer else MISMATCHED
+        else:
+            reported = await asyncio.to_thread(deployment_status, self._handle.app_name, self._handle.deployment_name)
+            status = reported or self.configured[""].status
+            can_answer = self._config.warm_replicas == 0 and status.state != "failed"
+        for model in self.configured.values():
+            model.status = status
+        self._probe_due_at = time.monotonic() + (PROBE_PERIOD_S if replicas else WAITING_PROBE_PERIOD_S)
+        return can_answer
+
+    def _note_contexts(self, replicas: list[ModelInfo]) -> None:
         for fingerprint, models in self._versions.items():
             contexts = [info.context_tokens for info in replicas if info.fingerprint == fingerprint]
             for model in models.values() if contexts else ():
                 model.context_tokens = min(model.max_context_tokens, *contexts)
-        if not replicas:
-            return self._config.warm_replicas == 0
+                model.expected_context_tokens = None
+
+    async def _can_plan_for(self, replicas: list[ModelInfo]) -> bool:
         if any(info.fingerprint in self._versions for info in replicas):
             return True
         return any([await self._version(info) for info in {info.fingerprint: info for info in replicas}.values()])
@@ -174,7 +198,7 @@ class ModelDeployment:
 
     def _load_matching(self, config: ModelConfig, fingerprint: str) -> dict[str, ServedModel]:
         """A folder's files may have been replaced since the replica read them. Its jobs then wait for its successor."""
-        source = ModelSource.fetch(config.model, config.revision, weights=False)
+        source = _description(config)
         return self._load(config, source) if fingerprint_of(config, source) == fingerprint else {}
 
     def _load(self, config: ModelConfig, source: ModelSource) -> dict[str, ServedModel]:
@@ -201,18 +225,83 @@ class ModelDeployment:
 
 
 class ServedModels:
+    """A model whose files can't be fetched is pending, and holds up no other."""
+
     def __init__(self, app: AppConfig, handles: list[remote.Handle]) -> None:
         self._app = app
-        pairs = zip(app.models, handles, strict=True)
-        self._deployments = [ModelDeployment(config, app, handle) for config, handle in pairs]
-        models = [model for deployment in self._deployments for model in deployment.configured.values()]
-        self.all = sorted(models, key=lambda model: bool(model.adapter))
-        for model in self.all:
-            model.aliases = [alias for alias, name in app.aliases.items() if name == model.name]
+        self._user_config = UserConfig()
+        self._deployments: dict[str, ModelDeployment] = {}
+        self._pending: list[tuple[ModelConfig, remote.Handle, list[PendingModel]]] = []
+        bases: list[ServedModel | PendingModel] = []
+        adapters: list[ServedModel | PendingModel] = []
+        for config, handle in zip(app.models, handles, strict=True):
+            base, *adapted = self._open(config, handle)
+            bases.append(base)
+            adapters += adapted
+        self.all = bases + adapters
+
+    def _open(self, config: ModelConfig, handle: remote.Handle) -> list[ServedModel] | list[PendingModel]:
+        try:
+            source = _description(config)
+        except StartupError as error:
+            logger.warning("The model %s can't be served yet. %s", config.served_name, error)
+            names = [config.served_name, *config.adapters]
+            pending = [PendingModel(name, _status_after(error), _aliases_of(name, self._app)) for name in names]
+            self._pending.append((config, handle, pending))
+            return pending
+        self._deployments[config.served_name] = ModelDeployment(config, self._app, handle, source)
+        return list(self._deployments[config.served_name].configured.values())
+
+    async def fetch_pending(self, serve: Callable[[ServedModel], None]) -> None:
+        """Until all are served. A refusal may end too: terms get accepted, and folders get mounted."""
+        await asyncio.gather(*(self._keep_fetching(*entry, serve) for entry in self._pending))
+
+    async def _keep_fetching(
+        self,
+        config: ModelConfig,
+        handle: remote.Handle,
+        pending: list[PendingModel],
+        serve: Callable[[ServedModel], None],
+    ) -> None:
+        while config.served_name not in self._deployments:
+            await asyncio.sleep(FETCH_PAUSE_S)
+            try:
+                source = await asyncio.to_thread(_description, config)
+                deployment = await asyncio.to_thread(ModelDeployment, config, self._app, handle, source)
+            except StartupError as error:
+                for one in pending:
+                    one.status = _status_after(error)
+                continue
+            deployment.set_defaults(self._user_config.defaults.get(config.served_name))
+            self._deployments[config.served_name] = deployment
+            for model in deployment.configured.values():
+                serve(model)
 
     def set_defaults(self, user_config: UserConfig) -> None:
         """If one model's are wrong, none are applied."""
-        for deployment, wanted in zip(self._deployments, user_config.defaults_for(self._app), strict=True):
-            deployment.configured[""].defaults_from(wanted)
-        for deployment in self._deployments:
-            deployment.set_defaults(user_config.defaults.get(deployment.configured[""].name))
+        for config, wanted in zip(self._app.models, user_config.defaults_for(self._app), strict=True):
+            if config.served_name in self._deployments:
+                self._deployments[config.served_name].configured[""].defaults_from(wanted)
+        self._user_config = user_config
+        for name, deployment in self._deployments.items():
+            deployment.set_defaults(user_config.defaults.get(name))
+
+
+def _description(config: ModelConfig) -> ModelSource:
+    return ModelSource.fetch(config.model, config.revision, weights=False)
+
+
+def _status_after(error: StartupError) -> ModelStatus:
+    if isinstance(error, TransientStartupError):
+        return ModelStatus("starting", "fetching its files", error=str(error))
+    return ModelStatus("failed", error=str(error))
+
+
+def _aliases_of(name: str, app: AppConfig) -> list[str]:
+    return [alias for alias, target in app.aliases.items() if target == name]
+
+
+def _expected_context(config: ModelConfig, app: AppConfig, source: ModelSource) -> int | None:
+    if config.engine == "vllm":
+        return None
+    return expected_context(source, config.engine_options, replica_host_bytes(config, app))

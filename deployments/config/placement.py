@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import ray
 
 from raysponse.core.engine_options import usable_cores
+from raysponse.core.free_memory import free_host_memory
 
 from .nodes import HEAD_RESOURCE
 from .schema import AppConfig, ModelConfig
@@ -47,6 +48,13 @@ def place(model: ModelConfig, app: AppConfig) -> Placement:
     room = int(cluster_gpus / gpus / len(app.models)) if gpus else node_count
     is_group = bool(gpus) and model.tensor_parallel > 1
     return Placement(gpus, cpus, max(warm, room), math.ceil(warm / node_count), is_group)
+
+
+def replica_host_bytes(model: ModelConfig, app: AppConfig) -> int | None:
+    """The free memory that a new replica would find, if it is sure to run on this machine's CPU."""
+    if not ray.is_initialized() or sum(node["Alive"] for node in ray.nodes()) > 1 or place(model, app).gpus:
+        return None
+    return free_host_memory()
 
 
 def _gpu_share(app: AppConfig, cluster_gpus: float) -> float:

@@ -9,15 +9,19 @@ from safetensors.numpy import save_file
 
 from raysponse.core.job import Job, ModelInfo
 from raysponse.core.request.settings import Settings
-from raysponse.deployments import remote
+from raysponse.deployments import remote, served_models
 from raysponse.deployments.config.schema import AppConfig, UserConfig
 from raysponse.deployments.served_models import FolderWatch, ServedModels, fingerprint_of
 from raysponse.service.models.served_model import ModelChanged
+from raysponse.service.models.status import ModelStatus
 from support.checkpoints import CAPABLE, PLAIN, write_checkpoint
 
 
 class Replica:
     """One that starts on the folder as it is now. It stands in for Ray's handle too."""
+
+    app_name = "app"
+    deployment_name = "model-tide"
 
     def __init__(self, app, source):
         (config,) = app.models
@@ -25,7 +29,7 @@ class Replica:
         self.watch = FolderWatch(config, source, self.info.fingerprint)
 
     async def describe(self):
-        return [self.info]
+        return [self.info] if self.info else []
 
     async def generate(self, job):
         yield self.info
@@ -72,3 +76,39 @@ def test_a_job_that_is_planned_again_keeps_the_user_config(app, tmp_path):
     assert newer.defaults.resolve(Settings()).settings.temperature == 0.25
     models.set_defaults(UserConfig())
     assert newer.defaults.resolve(Settings()).settings.temperature == 0.5
+
+
+def test_a_model_that_cannot_be_fetched_holds_up_no_other_and_is_served_once_it_can(app, tmp_path, monkeypatch):
+    monkeypatch.setattr(served_models, "FETCH_PAUSE_S", 0)
+    folder = tmp_path / "late"
+    folder.mkdir()
+    both = AppConfig(models=[{"model": str(folder), "name": "late"}, *app.models], aliases={"gpt-*": "late"})
+    models = ServedModels(both, [None, None])
+    assert [(model.name, model.status.state, model.aliases) for model in models.all] == [
+        ("late", "failed", ["gpt-*"]),
+        ("tide", "ready", []),
+    ]
+    models.set_defaults(UserConfig(defaults={"late": {"temperature": 0.25}}))
+    write_checkpoint(folder, PLAIN)
+    served = []
+    asyncio.run(models.fetch_pending(served.append))
+    (late,) = served
+    assert (late.aliases, late.defaults.resolve(Settings()).settings.temperature) == (["gpt-*"], 0.25)
+
+
+def test_the_context_is_an_estimate_until_a_replica_has_said(app, tmp_path, monkeypatch):
+    waking = ModelStatus("starting", "fetching its files", 0.5)
+    monkeypatch.setattr(served_models, "deployment_status", lambda *names: waking)
+    monkeypatch.setattr(served_models, "WAITING_PROBE_PERIOD_S", 0)
+    source = write_checkpoint(tmp_path, PLAIN, context_tokens=100_000)
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "head_dim": 128}  # 1 KiB a token.
+    (tmp_path / "config.json").write_text(json.dumps(source.read_json("config.json") | sizes))
+    app.models[0].cache_gib = 1 / 1024
+    replica = Replica(app, source)
+    info, replica.info = replica.info, None
+    (model,) = ServedModels(app, [replica]).all
+    asyncio.run(model.probe())
+    assert (model.status, model.listed_context_tokens, model.context_tokens) == (waking, 1024, 100_000)
+    replica.info = info
+    asyncio.run(model.probe())
+    assert (model.status.state, model.listed_context_tokens, model.context_tokens) == ("ready", 2048, 2048)

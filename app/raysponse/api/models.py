@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
@@ -10,6 +11,7 @@ from raysponse.api.transport.http import json_reply, service_of
 from raysponse.api.transport.protocols import Anthropic, protocol_of
 from raysponse.core.wire import JsonDict
 from raysponse.service.models.served_model import ServedModel
+from raysponse.service.models.status import PendingModel
 
 router = APIRouter()
 
@@ -22,27 +24,32 @@ CODEX_EFFORTS = {"none": "No thinking", "low": "Brief thinking", "medium": "More
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    models = service_of(request).models.values()
-    await asyncio.gather(*(model.probe() for model in models))  # For the context that their replicas really have.
+    service = service_of(request)
+    models = list(service.models.values())
+    await asyncio.gather(*(model.probe() for model in models))  # For their status, and their real context.
     protocol = protocol_of(request.scope)
     if isinstance(protocol, Anthropic):
         return json_reply(_anthropic_page(models), headers=protocol.headers())
     catalog = [_codex_entry(model, priority) for priority, model in enumerate(models, 1)]
-    return json_reply({"object": "list", "data": [_card(model) for model in models], "models": catalog})
+    cards = [*map(_card, models), *map(_card, service.pending.values())]
+    return json_reply({"object": "list", "data": cards, "models": catalog})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    model = service_of(request).model(name)
-    await model.probe()
+    service = service_of(request)
+    model = service.find_model(name)
+    if isinstance(model, ServedModel):
+        await model.probe()
     protocol = protocol_of(request.scope)
-    card = _anthropic_card(name, model) if isinstance(protocol, Anthropic) else _card(model)
+    card = _anthropic_card(name, service.model(name)) if isinstance(protocol, Anthropic) else _card(model)
     return json_reply(card, headers=protocol.headers())
 
 
-def _card(model: ServedModel) -> JsonDict:
+def _card(model: ServedModel | PendingModel) -> JsonDict:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
-    return card | {"max_model_len": model.context_tokens}
+    context_tokens = model.listed_context_tokens if isinstance(model, ServedModel) else None
+    return card | {"max_model_len": context_tokens, "status": asdict(model.status)}
 
 
 def _anthropic_page(served: Collection[ServedModel]) -> JsonDict:
@@ -65,8 +72,8 @@ def _anthropic_card(name: str, model: ServedModel) -> JsonDict:
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(model.created, UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": model.context_tokens,
-        "max_tokens": model.context_tokens,
+        "max_input_tokens": model.listed_context_tokens,
+        "max_tokens": model.listed_context_tokens,
     }
 
 
@@ -84,9 +91,9 @@ def _codex_entry(model: ServedModel, priority: int) -> JsonDict:
         "priority": priority,
         "support_verbosity": False,
         "apply_patch_tool_type": "freeform",
-        "truncation_policy": {"mode": "tokens", "limit": min(10_000, model.context_tokens // 8)},
+        "truncation_policy": {"mode": "tokens", "limit": min(10_000, model.listed_context_tokens // 8)},
         "input_modalities": ["text", "image"] if "image" in model.prompter.media_kinds else ["text"],
-        "context_window": model.context_tokens,
+        "context_window": model.listed_context_tokens,
         "experimental_supported_tools": [],
         "base_instructions": CODEX_INSTRUCTIONS,
     }

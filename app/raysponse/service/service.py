@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from raysponse.core.errors import ApiError, stopping
+from raysponse.core.errors import ApiError, stopping, unavailable
 from raysponse.core.limits import MAX_TOKENS_TO_COUNT
 from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
@@ -17,6 +17,7 @@ from raysponse.service.batches.batches import Batches
 from raysponse.service.models.embedder import Encoders, ServedEncoder
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
 from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel, find_by_alias
+from raysponse.service.models.status import PendingModel
 from raysponse.service.output.events import Usage
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.planning.plan import Plan, Planner
@@ -52,7 +53,7 @@ DRAIN_CHECK_S = 0.05
 class Service:
     def __init__(
         self,
-        models: Sequence[ServedModel],
+        models: Sequence[ServedModel | PendingModel],
         parse: ParseBatch,
         cipher: Cipher,
         database: Database,
@@ -64,7 +65,9 @@ class Service:
         files: Files | None = None,
     ) -> None:
         monitor = monitor or Monitor()
-        self.models = {model.name: model for model in models}
+        self.models = {model.name: model for model in models if isinstance(model, ServedModel)}
+        self.pending = {model.name: model for model in models if isinstance(model, PendingModel)}
+        self._first_name = models[0].name if models else None
         self.database = database
         self.keyring = Keyring(database)
         self.meter = Meter(database, monitor.rate_limited)
@@ -90,18 +93,30 @@ class Service:
         self.batches.start()
         self._chores = [detach(self.files.keep_purging())]
 
+    def add_model(self, model: ServedModel) -> None:
+        """Serves a model that was pending, or puts one in the place of another of its name."""
+        self.pending.pop(model.name, None)
+        self.models[model.name] = model
+
     def model(self, name: str | None) -> ServedModel:
+        model = self.find_model(name)
+        if isinstance(model, PendingModel):
+            message = f"The model {model.name!r} can't be served now. {model.status.error}"
+            raise unavailable(message, should_retry=model.status.state != "failed")
+        return model
+
+    def find_model(self, name: str | None) -> ServedModel | PendingModel:
         """A request that names no model gets the first."""
         if name in self.encoders.served:
             route = "/v1/embeddings" if self.encoders.served[name].task == "embed" else "/v1/rerank"
             raise ApiError(f"The model {name!r} generates no text. Call it at {route}.", "model", "invalid_value")
-        if not self.models:
+        if self._first_name is None:
             raise ApiError("This server has no model that generates text.", "model", "model_not_found", 404)
-        if name is None:
-            return next(iter(self.models.values()))
-        model = self.models.get(name) or find_by_alias(name, self.models.values())
+        name = self._first_name if name is None else name
+        known: dict[str, ServedModel | PendingModel] = {**self.models, **self.pending}
+        model = known.get(name) or find_by_alias(name, known.values())
         if not model:
-            message = f"The model {name[:200]!r} is not served here. These are: {', '.join(self.models)}."
+            message = f"The model {name[:200]!r} is not served here. These are: {', '.join(known)}."
             raise ApiError(message, "model", "model_not_found", 404)
         return model
 
@@ -157,6 +172,17 @@ class Service:
             return "The ingress is too busy to plan a request."
         if not any([await model.probe() for model in self.models.values()]):
             return "No model has the replicas that it needs."
+        return None
+
+    async def readiness_problem(self) -> str | None:
+        """As `health_problem`, but for every model."""
+        problem = await self.health_problem()
+        if problem:
+            return problem
+        can_answer = await asyncio.gather(*(model.probe() for model in self.models.values()))
+        lacking = len(self.pending) + can_answer.count(False)
+        if lacking:
+            return f"{lacking} of {len(self.pending) + len(can_answer)} models can't answer: GET /v1/models says why."
         return None
 
     async def drain(self, timeout_s: float) -> None:

@@ -17,6 +17,7 @@ from raysponse.media.limits import MediaLimits
 from raysponse.prompt.grammars.compiler import Grammars
 from raysponse.prompt.prompter import Prompt, Prompter
 from raysponse.service.defaults.resolve import Defaults
+from raysponse.service.models.status import READY, PendingModel
 
 Generate = Callable[[Job], AsyncGenerator[ReplicaMessage, None]]
 Probe = Callable[[], Awaitable[bool]]
@@ -55,11 +56,13 @@ class ServedModel:
         self.fingerprint = fingerprint
         self.max_context_tokens = min(source.context_tokens, context_tokens or source.context_tokens)
         self.context_tokens = self.max_context_tokens  # Its replicas' caches may allow less.
+        self.expected_context_tokens: int | None = None  # An estimate of that, until a replica has said.
         self.media_tokens = media_tokens
         self.max_media = max_media
 
         self.generate = generate
-        self.probe: Probe = _always_available  # Says whether it can answer, and updates `context_tokens`.
+        self.probe: Probe = _always_available  # Says whether it can answer, and updates its status and context.
+        self.status = READY
         self.replica_wait_s = replica_wait_s
         self.quarantine = asyncio.Lock()
 
@@ -76,6 +79,11 @@ class ServedModel:
         )
         self.defaults = self.defaults_from(defaults)
 
+    @property
+    def listed_context_tokens(self) -> int:
+        """What clients are told. No request is refused on an estimate."""
+        return min(self.context_tokens, self.expected_context_tokens or self.context_tokens)
+
     def with_adapter(self, name: str) -> "ServedModel":
         adapted = copy.copy(self)
         adapted.name = name
@@ -87,7 +95,7 @@ class ServedModel:
         return len(prompt.tokens) + len(prompt.media) * self.media_tokens
 
 
-def find_by_alias(name: str, models: Iterable[ServedModel]) -> ServedModel | None:
+def find_by_alias(name: str, models: Iterable[ServedModel | PendingModel]) -> ServedModel | PendingModel | None:
     """The model whose alias matches most closely."""
     found = [(alias, model) for model in models for alias in model.aliases if _matches(name, alias)]
     if not found:

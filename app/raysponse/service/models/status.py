@@ -1,6 +1,7 @@
 """Whether a model can answer now."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -14,3 +15,13 @@ class ModelStatus:
 
 READY = ModelStatus("ready")
 ASLEEP = ModelStatus("asleep")
+
+
+@dataclass
+class PendingModel:
+    """A model of the config whose tokenizer and template this ingress has not got. It goes on trying."""
+
+    name: str
+    status: ModelStatus
+    aliases: list[str] = field(default_factory=list)
+    created: int = field(default_factory=lambda: int(time.time()))
