@@ -25,6 +25,10 @@ applications:
           autoscaling: {min_replicas: 1}
         - model: HuggingFaceTB/SmolLM3-3B  # Reasons and calls tools. Starts on its first request.
           autoscaling: {min_replicas: 0, downscale_to_zero_delay_s: 900}
+        - model: sentence-transformers/all-MiniLM-L6-v2  # Embeds. Starts on its first request.
+          task: embed
+          device: cpu  # So that it takes no share of a GPU.
+          autoscaling: {min_replicas: 0, downscale_to_zero_delay_s: 900}
       ingress:
         autoscaling: {min_replicas: 1, max_replicas: 4}
       parser:

@@ -13,7 +13,9 @@ from .config.installation import Installation
 from .config.nodes import HEAD_RESOURCE
 from .config.placement import bundles, place
 from .config.schema import AppConfig, ModelConfig, StageConfig
+from .config.tasks import with_tasks
 from .config.validation import validated
+from .encoder import EncoderReplica
 from .ingress import INGRESS, IngressReplica, listening_host
 from .lifecycle.versions import model_version, with_version
 from .model import ModelReplica
@@ -28,14 +30,17 @@ SURGE_PERCENT = 25
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    return assemble(validated(AppConfig, args), ModelReplica)
+    return assemble(with_tasks(validated(AppConfig, args)), ModelReplica)
 
 
 def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Application:
     """The application around a class of model replica. Tests and benchmarks bring one with a scripted model."""
     installation = Installation.of(args)
     installation.check_exposure(listening_host())  # The ingress does so too, but only once models are loading.
-    models = [_model(VllmReplica if model.engine == "vllm" else model_replica, model, args) for model in args.models]
+    generators = [model for model in args.models if not model.is_encoder]
+    models = [_model(VllmReplica if model.engine == "vllm" else model_replica, model, args) for model in generators]
+    encoders = [(model, _model(EncoderReplica, model, args)) for model in args.models if model.is_encoder]
+    args = args.model_copy(update={"models": generators})
     # An ingress has one call under way while calls are quick, so this target means a parser that is always busy.
     parser = _deployment(ParserReplica, "parser", args.parser, {"target_ongoing_requests": 1})
     parser = parser.options(max_ongoing_requests=16)
@@ -45,7 +50,7 @@ def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Applic
         max_queued_requests=1024,
         backpressure_config={"status_code": 429, "retry_after_s": RETRY_AFTER_S},
     )
-    application: serve.Application = ingress.bind(args, installation, models, parser.bind(args))
+    application: serve.Application = ingress.bind(args, installation, models, encoders, parser.bind(args))
     return application
 
 
@@ -57,7 +62,7 @@ def _beside_store(ingress: StageConfig, installation: Installation) -> StageConf
     return ingress.model_copy(update={"ray_actor_options": ingress.ray_actor_options | {"resources": resources}})
 
 
-def _model(replica: type[ModelReplica], model: ModelConfig, app: AppConfig) -> Any:
+def _model(replica: type[ModelReplica | EncoderReplica], model: ModelConfig, app: AppConfig) -> Any:
     placement = place(model, app)
     scaling = {
         "max_replicas": placement.max_replicas,
@@ -68,9 +73,11 @@ def _model(replica: type[ModelReplica], model: ModelConfig, app: AppConfig) -> A
     deployment = _deployment(replica, model.deployment_name, model, scaling, placement.cpus, own_gpus).options(
         max_ongoing_requests=model.max_requests * OVERDRAFT + 1,  # So the replica itself says who is refused.
         max_queued_requests=model.max_requests,  # While there is no replica.
-        request_router_config=RequestRouterConfig(request_router_class=CacheRouter),  # type: ignore[arg-type]
         max_surge_percent=0 if placement.gpus else SURGE_PERCENT,  # An update would wait forever for a spare GPU.
     )
+    if not model.is_encoder:  # An encoder has no cache to route by.
+        router = RequestRouterConfig(request_router_class=CacheRouter)  # type: ignore[arg-type]
+        deployment = deployment.options(request_router_config=router)
     if placement.is_group:  # On one node, where the replica has fetched the weights.
         deployment = deployment.options(placement_group_bundles=bundles(model), placement_group_strategy="STRICT_PACK")
     return with_version(deployment, model_version(replica, model)).bind(model, placement)

@@ -29,8 +29,9 @@ from raysponse.store.migrate import migrate_with_keys
 
 from . import remote
 from .config.installation import Installation, is_loopback
-from .config.schema import AppConfig, UserConfig
+from .config.schema import AppConfig, ModelConfig, UserConfig
 from .config.validation import validated
+from .encoder import served_encoder
 from .lifecycle.retries import through_outages
 from .metrics import MetricsMonitor
 from .remote import Handle
@@ -47,7 +48,12 @@ class IngressReplica:
     _service: Service | None = None
 
     async def __init__(  # type: ignore[misc]
-        self, config: AppConfig, installation: Installation, models: list[Handle], parser: Handle
+        self,
+        config: AppConfig,
+        installation: Installation,
+        models: list[Handle],
+        encoders: list[tuple[ModelConfig, Handle]],
+        parser: Handle,
     ) -> None:
         show_logs()
         host = listening_host()
@@ -72,6 +78,7 @@ class IngressReplica:
             config.replica_wait_s,
             MediaLimits(**config.media.model_dump()),
             McpClient(config.mcp_servers, config.mcp_timeout_s),
+            encoders=[served_encoder(model, config, handle) for model, handle in encoders],
             files=files,
         )
         browsers = _browser_policy(config, host)

@@ -33,6 +33,7 @@ class MetricsMonitor(Monitor):
         self._failovers = _counter("failovers", "Work that moved because its replica was lost.", "stage")
         self._first = _seconds("first_token", "From a request's arrival to its first token.")
         self._between = _seconds("between_tokens", "The mean time between one reply's tokens.")
+        self._encoding = _seconds("encoding", "How long an embedder or a reranker took over one request.")
         self._tenant_requests = _counter("tenant_requests", "Replies and encodings, by tenant.", "tenant")
         self._tenant_tokens = _counter("tenant_tokens", "Tokens, by tenant.", "tenant", "kind")
         self._rate_limited = metrics.Counter(
@@ -58,6 +59,9 @@ class MetricsMonitor(Monitor):
 
     def encoded(self, model: str, tenant: str, tokens: int, seconds: float) -> None:
         super().encoded(model, tenant, tokens, seconds)
+        self._encoding.observe(seconds, {"model": model})
+        if tokens:
+            self._tokens.inc(tokens, {"model": model, "kind": "input"})
         self._count_for_tenant(model, tenant, tokens, 0)
 
     def rate_limited(self, tenant: str, resource: str) -> None:
@@ -99,3 +103,14 @@ class EngineMetrics:
         if new:
             self._preemptions.inc(new, self._tags)
             self._counted = stats.preemptions
+
+
+class EncoderMetrics:
+    """The metrics that the replica of an embedder or a reranker exports."""
+
+    def __init__(self, model: str) -> None:
+        self._tags = {"model": model}
+        self._jobs = _gauge("encoder_jobs", "Jobs that an embedder or a reranker runs, or that wait for it.")
+
+    def record(self, jobs: int) -> None:
+        self._jobs.set(jobs, self._tags)

@@ -11,8 +11,9 @@ from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
+from raysponse.core.encoding import EncodeJob
 from raysponse.core.errors import ApiError, ReplicaLost, overloaded, unavailable
-from raysponse.core.job import Job, ModelInfo, ReplicaMessage
+from raysponse.core.job import Job, ModelInfo
 from raysponse.service.models.parser_client import Parsed, Work
 
 Handle = Any  # Ray types a handle's methods as unions that no call narrows.
@@ -34,7 +35,8 @@ def for_jobs(handle: Handle) -> Handle:
     return handle.options(method_name="generate", stream=True, **PLAIN_PICKLE)
 
 
-async def generate(handle: Handle, job: Job) -> AsyncGenerator[ReplicaMessage | ModelInfo, None]:
+async def generate(handle: Handle, job: Job | EncodeJob) -> AsyncGenerator[Any, None]:
+    """The messages with which a replica answers the job."""
     stream = handle.remote(job)
     try:
         with _translated(handle):

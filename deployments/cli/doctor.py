@@ -23,9 +23,11 @@ from raysponse.prompt.capabilities import remedies
 from raysponse.service.models.served_model import ServedModel
 
 from ..config.lora import Adapter
-from ..config.schema import ModelConfig
+from ..config.schema import AppConfig, ModelConfig
+from ..config.tasks import with_task
 from ..config.vllm import check_source
 from ..served_models import served_model
+from .encoder_doctor import examine_encoder
 from .preflight import GIB, check_vllm, checked_apps, host_bytes
 
 Findings = Iterator[tuple[str, str]]
@@ -44,17 +46,28 @@ def examine(document: JsonDict, console: Console, gpu_gib: float | None = None) 
             source = ModelSource.fetch(config.model, config.revision, weights=False)
             check_source(config, source)
             _check_files(source)
-            if _needs_other_gpu(config, gpu_gib):
-                engine_findings, fits = _on_gpu(config, source, gpu_gib)
+            detected = with_task(config, source)
+            if detected.is_encoder:
+                findings, fits = examine_encoder(detected, source)
             else:
-                engine_findings, fits = _engine(config, source)
-            model = served_model(config, app, source)
+                findings, fits = _examine_generator(config, app, source, gpu_gib)
             table = Table("", "", title=config.served_name, title_justify="left", box=None, show_header=False)
-            for topic, finding in (*_files(source), *_format(config, model), *_defaults(model), *engine_findings):
+            for topic, finding in findings:
                 table.add_row(topic, finding)
             console.print(table, "")
             all_fit &= fits
     return all_fit
+
+
+def _examine_generator(
+    config: ModelConfig, app: AppConfig, source: ModelSource, gpu_gib: float | None
+) -> tuple[list[tuple[str, str]], bool]:
+    if _needs_other_gpu(config, gpu_gib):
+        engine_findings, fits = _on_gpu(config, source, gpu_gib)
+    else:
+        engine_findings, fits = _engine(config, source)
+    model = served_model(config, app, source)
+    return [*_files(source), *_format(config, model), *_defaults(model), *engine_findings], fits
 
 
 def _check_files(source: ModelSource) -> None:

@@ -26,6 +26,7 @@ from raysponse.core.source.model_source import ModelSource
 from raysponse.core.wire import JsonDict
 
 from ..config.schema import AppConfig, ModelConfig
+from ..config.tasks import with_task
 from ..config.vllm import check_source
 from ..ingress import INGRESS
 from ..lifecycle.reports import timings
@@ -92,8 +93,9 @@ def _fetch_models(models: list[ModelConfig], console: Console) -> None:
         fetch = through_outages(ModelSource.fetch, console.print, OUTAGE_S)
         source = fetch(model.model, model.revision, weights=model.warm_replicas > 0)
         check_source(model, source)
+        detected = with_task(model, source)
         if model.warm_replicas:
-            warm.append((model, source))
+            warm.append((detected, source))
     check_memory(warm)
 
 

@@ -30,14 +30,14 @@ def main() -> None:
 
 @app.command(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
 def serve(
-    model: Annotated[
-        str | None, typer.Argument(help="A Hugging Face model name, REPO:QUANT, a folder or a GGUF.")
+    models: Annotated[
+        list[str] | None, typer.Argument(help="Each a Hugging Face model name, REPO:QUANT, a folder or a GGUF.")
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A Serve config, instead of a model.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The API's port.", show_default="8000")] = None,
-    replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas the model gets.")] = None,
-    quantize: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Round the weights at load.")] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="How many replicas the first model gets.")] = None,
+    quantize: Annotated[Literal["int8", "int4"] | None, typer.Option(help="Round the first model's weights.")] = None,
     store: Annotated[
         str | None, typer.Option(help="sqlite:///PATH or postgresql://…", show_default="SQLite in the data folder")
     ] = None,
@@ -52,13 +52,13 @@ def serve(
         list[str] | None, typer.Option(help="A name by which a server without keys may be called. Repeatable.")
     ] = None,
 ) -> None:
-    """Serve a model, or a config, on this machine until Ctrl-C."""
+    """Serve models, or a config, on this machine until Ctrl-C."""
     try:
         if store or api_key:
             _restart_with_secrets_hidden(store, api_key or [])
         if config and (replicas or quantize):
             raise StartupError("--replicas and --quantize go with a model; in a config, set them for each model.")
-        document = _document(model, config, replicas or 1, quantize)
+        document = _document(models or [], config, replicas or 1, quantize)
         serve_file.localize(document, host, port)
         serve_file.override(
             document, allow_no_api_key=allow_no_api_key, allowed_origins=allow_origin, allowed_hosts=allow_host
@@ -110,7 +110,7 @@ def doctor(
     is_sound = True
     try:
         if model or config or not gpu:
-            document = _document(model, config)
+            document = _document([model] if model else [], config)
             from .doctor import examine
 
             is_sound = examine(document, console, gpu_memory)
@@ -162,13 +162,13 @@ app.add_typer(tenants.tenants_app, name="tenants")
 app.command("usage")(tenants.show_usage)
 
 
-def _document(model: str | None, config: Path | None, replicas: int = 1, quantize: str | None = None) -> JsonDict:
-    if (model is None) == (config is None):
+def _document(models: list[str], config: Path | None, replicas: int = 1, quantize: str | None = None) -> JsonDict:
+    files = [Path(model) for model in models if model.endswith((".yaml", ".yml"))]
+    if bool(models) == bool(config) or (files and len(models) > 1):
         raise StartupError("Name either a model, or a config with --config FILE.")
-    file = config or Path(str(model))
-    if config or file.suffix in (".yaml", ".yml"):
-        return serve_file.load(file)
-    return serve_file.for_model(str(model), replicas, quantize)
+    if config or files:
+        return serve_file.load(config or files[0])
+    return serve_file.for_models(models, replicas, quantize)
 
 
 def _restart_with_secrets_hidden(store: str | None, api_keys: list[str]) -> NoReturn:

@@ -110,7 +110,7 @@ def check_memory(models: list[tuple[ModelConfig, ModelSource]]) -> None:
 
 def _weight_bytes(model: ModelConfig, files: ModelSource) -> tuple[int, int]:
     """As configured, and with `quantize: int4`."""
-    if model.engine == "vllm":
+    if model.engine == "vllm" or model.is_encoder:
         return files.weight_bytes, files.weight_bytes
     from raysponse.backend.forecast import forecast  # It loads torch.
 

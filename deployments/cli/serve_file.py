@@ -1,4 +1,4 @@
-"""A Serve config as a plain document: read from a file or made for one model. It needs no Ray."""
+"""A Serve config as a plain document: read from a file or made for some models. It needs no Ray."""
 
 import os
 from collections.abc import Iterator
@@ -40,9 +40,13 @@ def _embedded_configs(documents: list[object]) -> list[str]:
     return [str(spec["serveConfigV2"]) for spec in specs if spec.get("serveConfigV2")]
 
 
-def for_model(model: str, replicas: int = 1, quantize: str | None = None) -> JsonDict:
-    entry = {"model": model, "quantize": quantize, "autoscaling": {"min_replicas": replicas, "max_replicas": replicas}}
-    return {"applications": [{"name": "raysponse", "import_path": IMPORT_PATH, "args": {"models": [entry]}}]}
+def for_models(models: list[str], replicas: int = 1, quantize: str | None = None) -> JsonDict:
+    """`replicas` and `quantize` are for the first."""
+    entries: list[JsonDict] = [
+        {"model": model, "autoscaling": {"min_replicas": 1, "max_replicas": 1}} for model in models
+    ]
+    entries[0] |= {"quantize": quantize, "autoscaling": {"min_replicas": replicas, "max_replicas": replicas}}
+    return {"applications": [{"name": "raysponse", "import_path": IMPORT_PATH, "args": {"models": entries}}]}
 
 
 def our_applications(document: JsonDict) -> Iterator[JsonDict]:

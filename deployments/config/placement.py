@@ -45,7 +45,8 @@ def place(model: ModelConfig, app: AppConfig) -> Placement:
     has_bare_head = any(HEAD_RESOURCE in node and not node.get("CPU") for node in nodes)
     cpus = model.ray_actor_options.get("num_cpus", TOKEN_CPUS if has_bare_head and not gpus else 0)
     node_count = max(1, sum(bool(node.get("GPU" if gpus else "CPU")) for node in nodes))
-    room = int(cluster_gpus / gpus / len(app.models)) if gpus else node_count
+    rivals = sum(other.device != "cpu" for other in app.models)
+    room = int(cluster_gpus / gpus / max(1, rivals)) if gpus else node_count
     is_group = bool(gpus) and model.tensor_parallel > 1
     return Placement(gpus, cpus, max(warm, room), math.ceil(warm / node_count), is_group)
 

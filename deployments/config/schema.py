@@ -59,6 +59,7 @@ class ModelConfig(StageConfig):
     model: str
     name: str | None = None
     revision: str | None = None
+    task: Literal["auto", "generate", "embed", "rerank"] = "auto"
     reasoning_parser: str | None = None
     tool_parser: str | None = None
     defaults: dict[str, Any] = {}
@@ -82,6 +83,10 @@ class ModelConfig(StageConfig):
     media_tokens: PositiveInt = MEDIA_TOKENS
     max_waiting: NonNegativeInt = 256
     stuck_after_s: PositiveFloat = 300
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.task in ("embed", "rerank")
 
     @property
     def max_requests(self) -> int:

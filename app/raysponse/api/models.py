@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from raysponse.api.transport.http import json_reply, service_of
 from raysponse.api.transport.protocols import Anthropic, protocol_of
 from raysponse.core.wire import JsonDict
+from raysponse.service.models.embedder import ServedEncoder
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.models.status import PendingModel
 
@@ -32,12 +33,15 @@ async def list_models(request: Request) -> Response:
         return json_reply(_anthropic_page(models), headers=protocol.headers())
     catalog = [_codex_entry(model, priority) for priority, model in enumerate(models, 1)]
     cards = [*map(_card, models), *map(_card, service.pending.values())]
+    cards += await asyncio.gather(*map(_encoder_card, service.encoders.served.values()))
     return json_reply({"object": "list", "data": cards, "models": catalog})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
     service = service_of(request)
+    if name in service.encoders.served:
+        return json_reply(await _encoder_card(service.encoders.served[name]))
     model = service.find_model(name)
     if isinstance(model, ServedModel):
         await model.probe()
@@ -50,6 +54,14 @@ def _card(model: ServedModel | PendingModel) -> JsonDict:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
     context_tokens = model.listed_context_tokens if isinstance(model, ServedModel) else None
     return card | {"max_model_len": context_tokens, "status": asdict(model.status)}
+
+
+async def _encoder_card(model: ServedEncoder) -> JsonDict:
+    """Its context is known once it has been used."""
+    await model.probe()
+    context_tokens = model.client.info.context_tokens if model.client.info else None
+    card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
+    return card | {"max_model_len": context_tokens, "status": asdict(model.status), "task": model.task}
 
 
 def _anthropic_page(served: Collection[ServedModel]) -> JsonDict:

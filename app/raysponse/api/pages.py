@@ -13,6 +13,7 @@ from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.conversations import Metadata, NewConversation, NewItems
 from raysponse.api.messages.body import CountBody, MessagesBody
 from raysponse.api.responses.body import ResponsesBody
+from raysponse.api.retrieval.embeddings import EmbeddingsBody, RerankBody
 from raysponse.api.tokens import DetokenizeBody, TokenizeBody
 from raysponse.core.wire import JsonDict
 
@@ -23,6 +24,8 @@ BODIES: dict[str, type[BaseModel]] = {
     "/v1/completions": CompletionsBody,
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountBody,
+    "/v1/embeddings": EmbeddingsBody,
+    "/v1/rerank": RerankBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/v1/conversations": NewConversation,

@@ -28,6 +28,7 @@ class EncodeJob:
     rows: list[Row]
     tenant: str = ""
     fingerprint: str = ""  # Of the model that it was tokenized for. No other runs it.
+    is_batch: bool = False  # Nobody waits for it, so it runs on what the others leave.
 
 
 @dataclass(frozen=True, slots=True)

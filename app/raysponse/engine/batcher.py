@@ -54,7 +54,8 @@ class Batcher:
     """Runs many jobs over one runner. Call it on one event loop.
 
     Tenants take turns to lead a pass, as do the jobs of each, so a query doesn't wait for a bulk job to end. The
-    leader's longest row sets the pass's length, and rows of any job that are nearly as long fill it.
+    leader's longest row sets the pass's length, and rows of any job that are nearly as long fill it. A batch's
+    rows run only while no others wait.
     """
 
     def __init__(self, runner: EncoderRunner) -> None:
@@ -108,7 +109,7 @@ class Batcher:
         return bool(self._queues)
 
     def _next_batch(self) -> list[tuple[_Task, int]]:
-        tasks = self._tasks()
+        tasks = [task for task in self._tasks() if not task.job.is_batch] or self._tasks()
         leader = tasks[0]
         longest = leader.length(leader.waiting[-1])
         shortest = longest - max(PADDING_TOKENS, longest * PADDING_SHARE)
@@ -118,7 +119,7 @@ class Batcher:
             batch += [(task, index) for index in task.take(shortest, longest, size - len(batch))]
 
         queue = self._queues.pop(leader.job.tenant)
-        self._queues[leader.job.tenant] = [*queue[1:], leader]
+        self._queues[leader.job.tenant] = [*(task for task in queue if task is not leader), leader]
         return batch
 
     async def _run(self, batch: list[tuple[_Task, int]]) -> None:

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from raysponse.core.encoding import EncoderInfo, Role, Row
 from raysponse.core.limits import MAX_CHARACTERS_PER_TOKEN
+from raysponse.core.wire import refuse
 
 BATCH_CHARACTERS = 1 << 18  # Tokenizing takes about 100 bytes of memory for each of them.
 
@@ -26,6 +27,7 @@ class EncoderInput:
     def __init__(self, info: EncoderInfo) -> None:
         self.tokenizer = Tokenizer.from_str(info.tokenizer)
         self._context_tokens = info.context_tokens
+        self._vocabulary_size = info.vocabulary_size
         self.first, self.last = self._frame("a")
         self._prompts = {role: self._split(prompt) for role, prompt in info.prompts.items()}
         if info.task == "rerank":
@@ -46,6 +48,19 @@ class EncoderInput:
         prompt_tokens = prompt.length if prompt.length > len(self.first) else 0
         for tokens in self._tokenize([prompt.text + text for text in texts], room):
             yield Row(prompt.tokens + tokens[:room] + self.last, prompt_tokens), len(tokens) > room
+
+    def given(self, inputs: Sequence[list[int]], limit: int) -> Iterator[tuple[Row, bool]]:
+        """As `rows`, for token ids. Those of another tokenizer would give a vector that means nothing."""
+        for index, tokens in enumerate(inputs):
+            end = len(tokens) - len(self.last)
+            is_framed = tokens[: len(self.first)] == self.first and tokens[end:] == self.last
+            if not (is_framed and min(tokens) >= 0 and max(tokens) < self._vocabulary_size):
+                reason = (
+                    "These are not the ids that this model's tokenizer gives, with its special tokens. Send text. "
+                    "LangChain does so with check_embedding_ctx_length=False."
+                )
+                refuse(f"input[{index}]", reason)
+            yield Row(tokens[: min(end, max(1, limit - len(self.last)))] + self.last), len(tokens) > limit
 
     def pairs(
         self, query: str, documents: Sequence[str], limit: int, document_limit: int | None = None
@@ -83,12 +98,12 @@ class EncoderInput:
             if len(text) <= reach or len(encoding) > 2 * room:
                 return list(encoding.ids)
 
-    def _frame(self, *texts: str) -> list[list[int]]:
+    def _frame(self, text: str, second: str | None = None) -> list[list[int]]:
         """The special tokens that the tokenizer puts before, between and after these texts."""
-        encoding = self.tokenizer.encode(*texts)
+        encoding = self.tokenizer.encode(text, second)
         frame: list[list[int]] = [[]]
-        for text, run in groupby(zip(encoding.sequence_ids, encoding.ids, strict=True), key=lambda pair: pair[0]):
-            if text is None:
+        for place, run in groupby(zip(encoding.sequence_ids, encoding.ids, strict=True), key=lambda pair: pair[0]):
+            if place is None:
                 frame[-1] = [token for _, token in run]
             else:
                 frame.append([])

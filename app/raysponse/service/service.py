@@ -170,7 +170,8 @@ class Service:
             await asyncio.wait_for(self.off_loop(HEALTH_TENANT, time.monotonic), HEALTH_S)
         except TimeoutError:
             return "The ingress is too busy to plan a request."
-        if not any([await model.probe() for model in self.models.values()]):
+        needed = self.models if self._first_name else self.encoders.served  # An embedder alone makes no reply.
+        if not any([await model.probe() for model in needed.values()]):
             return "No model has the replicas that it needs."
         return None
 
@@ -179,7 +180,8 @@ class Service:
         problem = await self.health_problem()
         if problem:
             return problem
-        can_answer = await asyncio.gather(*(model.probe() for model in self.models.values()))
+        models: list[ServedModel | ServedEncoder] = [*self.models.values(), *self.encoders.served.values()]
+        can_answer = await asyncio.gather(*(model.probe() for model in models))
         lacking = len(self.pending) + can_answer.count(False)
         if lacking:
             return f"{lacking} of {len(self.pending) + len(can_answer)} models can't answer: GET /v1/models says why."

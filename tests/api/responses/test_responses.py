@@ -127,5 +127,5 @@ def test_odd_but_valid_json_is_served(api):
 
 
 def test_models_are_listed_in_order(api):
-    assert [model.id for model in api.sdk.models.list()] == ["capable", "plain"]
+    assert [model.id for model in api.sdk.models.list()][:2] == ["capable", "plain"]
     assert api.sdk.models.retrieve("plain").id == "plain"

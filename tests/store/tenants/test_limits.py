@@ -140,3 +140,13 @@ def test_requests_well_within_a_limit_wait_for_no_write(alone, monkeypatch):
         monkeypatch.setattr(limits, "draw", writes.append)
         assert [server.post(store=False).status_code for _ in range(20)] == [200] * 20
         assert writes == []
+
+
+def test_embeddings_and_reranking_count_as_usage_and_against_limits(shared):
+    _, one, _ = shared
+    key = tenant(shared, "embedding", "--tokens", "20")
+    assert ask(one, key, "/embeddings", input="one two three").status_code == 200
+    assert ask(one, key, "/rerank", query="one", documents=["two three"]).status_code == 200
+    assert ask(one, key, "/embeddings", input="one " * 18).status_code == 429
+    rows = one.http.get("/usage", headers=key).json()["data"]
+    assert sorted((row["requests"], row["input_tokens"]) for row in rows) == [(1, 5), (1, 6)]

@@ -12,6 +12,7 @@ from raysponse.api.completions.chat_body import ChatBody
 from raysponse.api.completions.text import complete_text
 from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.responses.body import ResponsesBody
+from raysponse.api.retrieval.embeddings import EmbeddingsBody, create_embeddings
 from raysponse.api.transport import body_limits
 from raysponse.api.transport.http import ignored_header
 from raysponse.core.wire import JsonDict, W, read
@@ -37,6 +38,7 @@ class BatchEndpoints:
             "/v1/responses": self._respond,
             "/v1/chat/completions": self._complete_chat,
             "/v1/completions": self._complete_text,
+            "/v1/embeddings": self._embed,
         }
         return await routes[request.endpoint](request)
 
@@ -61,6 +63,11 @@ class BatchEndpoints:
     async def _complete_text(self, request: LineRequest) -> LineReply:
         body, dropped = await self._read(CompletionsBody, request)
         return _line_reply(await complete_text(self._service, body, request.tenant, is_batch=True), dropped)
+
+    async def _embed(self, request: LineRequest) -> LineReply:
+        body, dropped = await self._read(EmbeddingsBody, request)
+        reply = await create_embeddings(self._service, body, request.tenant, is_batch=True)
+        return LineReply(reply, _usage(reply, "prompt", "completion"), _names([*dropped, *body.ignored()]))
 
     async def _read(self, shape: type[W], request: LineRequest) -> tuple[W, list[str]]:
         """The body, and the names of the fields that a batch drops."""

@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -75,25 +76,39 @@ class TorchEncoder:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
 
 
-def _load_model(source: ModelSource, task: EncoderTask, device: torch.device, options: EngineOptions) -> Any:
+def weight_bytes(source: ModelSource, task: EncoderTask, options: EngineOptions) -> int:
+    """In memory. It reads no weights."""
+    with _loading(source), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        dtype = _dtype(config, torch.device("cuda" if options.device == "cuda" else "cpu"), options)
+        model = _auto_class(config, task).from_config(config, trust_remote_code=False)
+    return int(model.num_parameters() * dtype.itemsize)
+
+
+@contextmanager
+def _loading(source: ModelSource) -> Iterator[None]:
     try:
+        yield
+    except Exception as error:  # transformers raises many kinds.
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"transformers can't load {source.folder}, and a model's own code never runs: {cause}"
+        ) from error
+
+
+def _load_model(source: ModelSource, task: EncoderTask, device: torch.device, options: EngineOptions) -> Any:
+    check_fit(weight_bytes(source, task, options), device)
+    with _loading(source):
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         config.use_cache = False
-        dtype = _dtype(config, device, options)
-        check_fit(source.weight_bytes * dtype.itemsize // (config.dtype or torch.float32).itemsize, device)
         model, report = _auto_class(config, task).from_pretrained(
             source.folder,
             config=config,
-            dtype=dtype,
+            dtype=_dtype(config, device, options),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except StartupError:
-        raise
-    except Exception as error:  # transformers raises many kinds.
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"transformers can't load {source.folder} without the model's own code: {cause}") from error
     # transformers would make missing weights up. An embedder doesn't use BERT's pooler.
     missing = [name for name in report["missing_keys"] if task == "rerank" or not name.startswith("pooler.")]
     if missing:

@@ -1,8 +1,9 @@
 """Embedders and rerankers, as the ingress knows them."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,9 +14,12 @@ from raysponse.core.tasks import FairPool
 from raysponse.core.wire import refuse
 from raysponse.prompt.encoder_input import EncoderInput
 from raysponse.service.models.encoder_client import Encode, EncoderClient
-from raysponse.service.models.served_model import REPLICA_WAIT_S
+from raysponse.service.models.served_model import REPLICA_WAIT_S, find_by_alias
+from raysponse.service.models.status import READY, ModelStatus
 
+PROBE_PERIOD_S = 2.0
 NOUNS = {"embed": "embedding model", "rerank": "reranking model"}
+EXAMPLES = {"embed": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 
 Record = Callable[[str, str, int, float], None]  # Takes a model's name, a tenant, tokens and seconds.
 
@@ -26,8 +30,20 @@ class ServedEncoder:
     def __init__(self, name: str, task: EncoderTask, encode: Encode, replica_wait_s: float = REPLICA_WAIT_S) -> None:
         self.name = name
         self.task = task
+        self.aliases: list[str] = []
         self.created = int(time.time())
         self.client = EncoderClient(encode, replica_wait_s)
+        self.may_sleep = False
+        self.status = READY
+        self.ask_status: Callable[[], Awaitable[ModelStatus | None]] | None = None
+        self._asked_at = -math.inf
+
+    async def probe(self) -> bool:
+        """Whether it can answer. It updates `status`, and wakes no model that sleeps."""
+        if self.ask_status and time.monotonic() > self._asked_at + PROBE_PERIOD_S:
+            self._asked_at = time.monotonic()
+            self.status = await self.ask_status() or self.status
+        return self.status.state == "ready" or self.may_sleep
 
 
 class Encoder:
@@ -72,10 +88,10 @@ class Encoder:
 
         return await self._pool.run(tenant, collect)
 
-    async def run(self, rows: Sequence[Row], tenant: str) -> Floats:
+    async def run(self, rows: Sequence[Row], tenant: str, *, is_batch: bool = False) -> Floats:
         """The model's own outputs."""
         began = time.monotonic()
-        outputs = await self._client.run(rows, tenant, self.info)
+        outputs = await self._client.run(rows, tenant, self.info, is_batch)
         self._record(self.name, tenant, sum(len(row.tokens) for row in rows), time.monotonic() - began)
         return outputs
 
@@ -107,12 +123,15 @@ class Encoders:
     def _find(self, task: EncoderTask, name: str | None) -> ServedEncoder:
         names = self.names(task)
         if not names:
-            message = f"This server has no {NOUNS[task]}. Add one to its models."
+            message = f"This server has no {NOUNS[task]}. Add one to its models, such as {EXAMPLES[task]}."
             raise ApiError(message, "model", "model_not_found", 404)
-        if name is not None and name not in names:
+        if name is None or name in names:
+            return self.served[name or names[0]]
+        model = find_by_alias(name, [self.served[served] for served in names])
+        if not model:
             message = f"No {NOUNS[task]} named {name[:200]!r} is served here. These are: {', '.join(names)}."
             raise ApiError(message, "model", "model_not_found", 404)
-        return self.served[name or names[0]]
+        return model
 
     async def _load(self, model: ServedEncoder) -> Encoder:
         info = await model.client.describe()

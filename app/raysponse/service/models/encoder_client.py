@@ -39,14 +39,14 @@ class EncoderClient:
         assert self.info
         return self.info
 
-    async def run(self, rows: Sequence[Row], tenant: str, info: EncoderInfo) -> Floats:
+    async def run(self, rows: Sequence[Row], tenant: str, info: EncoderInfo, is_batch: bool) -> Floats:
         """The rows' outputs, in their order."""
         outputs = np.empty((len(rows), info.dimensions), np.float32)
         slices = enumerate(_slices(rows))
 
         async def work() -> None:
             for number, indices in slices:
-                job = EncodeJob([rows[index] for index in indices], tenant, info.fingerprint)
+                job = EncodeJob([rows[index] for index in indices], tenant, info.fingerprint, is_batch)
                 answer = await self._send(job, may_refuse=number == 0)  # Once work is under way, the rest waits.
                 if isinstance(answer, EncoderInfo):
                     raise EncoderReplaced

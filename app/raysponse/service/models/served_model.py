@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Protocol, TypeVar
 
 from raysponse.core.job import Job, ReplicaMessage
 from raysponse.core.source.model_source import ModelSource
@@ -17,7 +18,7 @@ from raysponse.media.limits import MediaLimits
 from raysponse.prompt.grammars.compiler import Grammars
 from raysponse.prompt.prompter import Prompt, Prompter
 from raysponse.service.defaults.resolve import Defaults
-from raysponse.service.models.status import READY, PendingModel
+from raysponse.service.models.status import READY
 
 Generate = Callable[[Job], AsyncGenerator[ReplicaMessage, None]]
 Probe = Callable[[], Awaitable[bool]]
@@ -95,7 +96,14 @@ class ServedModel:
         return len(prompt.tokens) + len(prompt.media) * self.media_tokens
 
 
-def find_by_alias(name: str, models: Iterable[ServedModel | PendingModel]) -> ServedModel | PendingModel | None:
+class Aliased(Protocol):
+    aliases: list[str]
+
+
+A = TypeVar("A", bound=Aliased)
+
+
+def find_by_alias(name: str, models: Iterable[A]) -> A | None:
     """The model whose alias matches most closely."""
     found = [(alias, model) for model in models for alias in model.aliases if _matches(name, alias)]
     if not found:
