@@ -15,7 +15,12 @@ from support.wire import final_of, outline, read_events
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+def use_key(api, key):
+    api.sdk.api_key = key
+    api.http.headers["authorization"] = f"Bearer {key}"
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_a_format_opens_whole(tmp_path, number, monkeypatch):
     monkeypatch.setattr(runs, "GRACE_S", 600)  # No unfinished run is to write meanwhile.
     then = json.loads((FORMATS / f"{number}.json").read_text())
@@ -23,6 +28,8 @@ def test_a_format_opens_whole(tmp_path, number, monkeypatch):
     replies = then["replies"]
     shutil.copy(FORMATS / f"{number}.db", tmp_path / "store.db")
     with scripted_server(tmp_path) as api:  # Its key, "a key for tests", sealed the encrypted item.
+        if "keys" in then:
+            use_key(api, then["keys"]["default"])
 
         def has_in_prompt(*texts, **fields):
             api.create(**fields)
@@ -57,3 +64,16 @@ def test_an_unfinished_run_of_format_3_is_resumed(tmp_path, monkeypatch):
         assert (response["status"], outline(response)) == ("completed", list(map(tuple, then["resumed"])))
         assert api.http.get(f"/responses/{id}").json() == response
     assert sql(url, f"SELECT epoch FROM runs WHERE id = '{id}'") == [(2,)]
+
+
+def test_the_keys_limits_and_usage_of_format_4_hold(tmp_path):
+    then = json.loads((FORMATS / "4.json").read_text())
+    shutil.copy(FORMATS / "4.db", tmp_path / "store.db")
+    with scripted_server(tmp_path) as api:
+        assert api.post().status_code == 401
+        use_key(api, then["keys"]["revoked"])
+        assert api.post().status_code == 401
+        use_key(api, then["keys"]["team"])
+        assert api.http.get("/usage").json()["data"] == then["team_usage"]
+        headers = api.post().headers
+        assert (headers["x-ratelimit-limit-requests"], headers["x-ratelimit-limit-tokens"]) == ("60", "100000")
