@@ -62,7 +62,8 @@ def fp8(name, weight, block, suffix="_scale_inv", activation_scale=None):
     stored = {name: values, name + suffix: scales.squeeze() if block == (None, None) else scales}
     if activation_scale:
         stored[name.removesuffix("weight") + activation_scale] = torch.tensor(0.5)
-    return stored, (values.float() * (for_each / FP8_MAX)).bfloat16()
+    meant = values.float() * (for_each / FP8_MAX)
+    return stored, meant.bfloat16() if (block[1] or weight.shape[-1]) % 32 else meant
 
 
 def integers(weight, bits, group, symmetric, scale_dtype=torch.float16):
@@ -142,7 +143,7 @@ def modelopt_nvfp4(name, weight):
     factors = (scales.float() * overall)[..., None]
     pairs, values = fp4_pairs(groups / factors)
     stored = {name: pairs.flatten(-2), f"{name}_scale": scales, f"{name}_scale_2": overall}
-    return stored, (values * factors).flatten(-2).bfloat16()
+    return stored, (values * factors).flatten(-2)
 
 
 def gptq_writer(bits=4, group=32, symmetric=True, version=1, scattered=False):

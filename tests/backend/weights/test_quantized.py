@@ -32,6 +32,8 @@ WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "moe_interme
 DOWN = "model.layers.0.mlp.down_proj"
 # The bits of those that stay packed, and whether they have offsets.
 PACKED = {
+    **dict.fromkeys(["fp8", "fp8-static", "modelopt-fp8", "compressed-fp8"], (8, False)),
+    "modelopt-nvfp4": (4, False),
     "awq": (4, True),
     "gptq": (4, False),
     "gptq-asymmetric": (4, True),
@@ -147,7 +149,7 @@ def test_fp8_is_what_transformers_decodes(tmp_path, writer):
     theirs = Fp8Dequantize(None)._dequantize_one(
         stored[f"{DOWN}.weight"], stored[f"{DOWN}.weight_scale_inv"], torch.bfloat16
     )
-    assert torch.equal(opened(tmp_path)[0].tensor(f"{DOWN}.weight"), theirs)
+    assert torch.equal(opened(tmp_path)[0].tensor(f"{DOWN}.weight").bfloat16(), theirs)
 
 
 def test_the_last_blocks_of_fp8_may_be_short(tmp_path):

@@ -17,18 +17,19 @@ class Quantized:
 
         scale * fine_scale * value + offset * fine_offset
 
-    where a missing fine factor is 1. The value is the code if there are offsets, `FP4_VALUES[code]` for FP4, and
-    otherwise the code less 2 ** (bits - 1).
+    where a missing fine factor is 1. The value is the code if there are offsets, `FP4_VALUES[code]` for FP4, the
+    E4M3 number with the code's bits for FP8, and otherwise the code less 2 ** (bits - 1).
     """
 
     codes: torch.Tensor  # uint8 [outputs, inputs]
     bits: int
-    group: int  # How many inputs share a scale and an offset: a multiple of BLOCK. The last group may be short.
+    group: int  # How many inputs share a scale and an offset: a multiple of BLOCK, or 16. The last group may be short.
     scales: torch.Tensor  # float32 [outputs, groups]
     offsets: torch.Tensor | None = None  # Like `scales`.
     fine_scales: torch.Tensor | None = None  # int8 [outputs, inputs / BLOCK]. Q6_K has two for each block.
     fine_offsets: torch.Tensor | None = None  # int8 [outputs, inputs / BLOCK]
     is_fp4: bool = False
+    is_fp8: bool = False
 
     def select(self, rows: slice | torch.Tensor) -> "Quantized":
         """These outputs, in this order."""
@@ -38,6 +39,8 @@ class Quantized:
     def floats(self) -> torch.Tensor:
         if self.is_fp4:
             values = torch.tensor(FP4_VALUES).index_select(0, self.codes.flatten().int()).view(self.codes.shape)
+        elif self.is_fp8:
+            values = self.codes.view(torch.float8_e4m3fn).float()
         elif self.offsets is None:
             values = self.codes.float().sub_(1 << self.bits - 1)
         else:
@@ -48,6 +51,13 @@ class Quantized:
             offsets = self._for_each_run(self.offsets, self.fine_offsets)
             values.view(*offsets.shape[:2], -1).add_(offsets)
         return values
+
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Scales and any offsets, with their fine factors applied, as [outputs, runs] for equally long runs."""
+        scales = self._for_each_run(self.scales, self.fine_scales)[:, :, 0]
+        if self.offsets is None:
+            return scales, None
+        return scales, self._for_each_run(self.offsets, self.fine_offsets)[:, :, 0]
 
     def _for_each_run(self, coarse: torch.Tensor, fine: torch.Tensor | None) -> torch.Tensor:
         """[outputs, runs, 1], for equally long runs of inputs that share a factor."""

@@ -206,7 +206,7 @@ class Packer:
 
 def _has_kernel(rows: Quantized) -> bool:
     inputs = rows.codes.shape[1]
-    if rows.bits not in CODE_FORMATS:
+    if rows.bits not in CODE_FORMATS or rows.is_fp8 or rows.group % BLOCK:
         return False
     if rows.bits == 8:
         return rows.offsets is None and rows.fine_scales is None
@@ -241,6 +241,8 @@ def _fine_pairs(rows: Quantized) -> torch.Tensor | None:
 
 def _checked(rows: Rows) -> Rows:
     """A trial would miss a value in an embedding or an expert that its tokens don't use."""
+    if isinstance(rows, Quantized) and rows.is_fp8:  # Some of its codes are NaN, and no kernel takes it as it is.
+        rows = rows.floats().bfloat16()
     for floats in (rows.scales, rows.offsets) if isinstance(rows, Quantized) else (rows,):
         if floats is not None and not torch.stack(floats.aminmax()).isfinite().all():
             raise StartupError("The model's logits would be NaN or infinite, since its weights hold such values.")

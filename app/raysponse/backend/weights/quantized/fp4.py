@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from raysponse.backend.weights.files import FLOATS, FileTensor
-from raysponse.backend.weights.matrix import BLOCK, FP4_VALUES, Quantized, StoredMatrix
+from raysponse.backend.weights.matrix import BLOCK, Quantized, StoredMatrix
 from raysponse.backend.weights.quantized.format import Format, Tensors, expect, misfit, prefixes_before, take_beside
 from raysponse.backend.weights.quantized.integers import unpacked
 from raysponse.backend.weights.weight import Weight
@@ -51,18 +51,16 @@ def _mxfp4_rows(pairs: FileTensor, scales: FileTensor) -> StoredMatrix:
 
 
 def nvfp4_weight(pairs: FileTensor, scales: FileTensor, overall: FileTensor, *, divides: bool) -> Weight:
-    """Read as bfloat16. `overall` scales the scales: as a divisor in compressed-tensors, and a factor in ModelOpt."""
+    """`overall` scales the scales: as a divisor in compressed-tensors, and a factor in ModelOpt."""
     expect(scales, ("F8_E4M3",), (scales.row_count, scales.width))
     expect(pairs, ("U8",), (scales.row_count, scales.width * _NVFP4_GROUP // 2))
     expect(overall, FLOATS, (1,) * len(overall.shape))
 
-    def read(start: int, end: int) -> torch.Tensor:
+    def read(start: int, end: int) -> Quantized:
         factors = scales.rows(start, end).float()
         factor = float(overall.whole())
         factors = factors / factor if divides else factors * factor
-        values = torch.tensor(FP4_VALUES)[unpacked(pairs.rows(start, end), 4).int()]
-        values.view(len(values), -1, _NVFP4_GROUP).mul_(factors[:, :, None])
-        return values.bfloat16()
+        return Quantized(unpacked(pairs.rows(start, end), 4), 4, _NVFP4_GROUP, factors, is_fp4=True)
 
     rows = StoredMatrix(pairs.row_count, 2 * pairs.width, read)
     return Weight((rows.outputs, rows.inputs), rows)

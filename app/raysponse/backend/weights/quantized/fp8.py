@@ -1,4 +1,4 @@
-"""FP8 weights with scales. They are read as bfloat16, whose rounding is a sixteenth of their own."""
+"""FP8 weights with scales. Those that `Quantized` can't hold are read as bfloat16, whose rounding is far finer."""
 
 from collections.abc import Collection
 from functools import partial
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from raysponse.backend.weights.files import FileTensor
-from raysponse.backend.weights.matrix import StoredMatrix
+from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix
 from raysponse.backend.weights.quantized.format import Format, Tensors, refusal
 from raysponse.backend.weights.quantized.scales import Scales
 from raysponse.backend.weights.weight import Weight
@@ -38,5 +38,8 @@ def decode_fp8(block_sizes: Collection[tuple[int, int]], tensors: Tensors) -> di
     return weights
 
 
-def _read(values: FileTensor, scales: Scales, start: int, end: int) -> torch.Tensor:
+def _read(values: FileTensor, scales: Scales, start: int, end: int) -> Rows:
+    if values.dtype == "F8_E4M3" and scales.block_inputs % BLOCK == 0:
+        codes = values.rows(start, end).view(torch.uint8)
+        return Quantized(codes, 8, scales.block_inputs, scales.read(start, end), is_fp8=True)
     return scales.apply(values.rows(start, end).float(), start, end).bfloat16()
