@@ -1,11 +1,16 @@
 """The CUDA path's parts in plain torch, so that all the logic around them runs on a CPU."""
 
+from functools import partial
+
 import torch
 
+from raysponse.backend.cuda.experts import float_experts
+from raysponse.backend.cuda.products import Products
+from raysponse.backend.cuda.weights import join_weights
 from raysponse.backend.paged.attention import TorchAttention
-from raysponse.backend.paged.forward import Kernels
 from raysponse.backend.paged.fusion import FusedLayers
-from raysponse.backend.paged.graphs import Graphing
+from raysponse.backend.paged.graphs.replay import Graphing
+from raysponse.backend.paged.kernels import Kernels
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
 
@@ -14,14 +19,28 @@ def plain_call(work):
     return work
 
 
-def decode_attention(tiles, tables):
-    blocks = tables.tolist()
-    spans = [Span(row, Job([], 1), [], start, end, blocks[table:]) for row, start, end, table in tiles.tolist()]
-    return TorchAttention(spans, tiles.device)
+def tiled_attention(decodes, prompts, tables):
+    blocks = tables.numpy()
+    tiles = [tile for tile in torch.cat([decodes, prompts]).tolist() if tile[2]]
+    rows = [row + place for row, start, end, _ in tiles for place in range(end - start)]
+    spans = [Span(row, Job([], 1), [], start, end, blocks[table:]) for row, start, end, table in tiles]
+    attention = TorchAttention(spans, tables.device)
+
+    def attend(layer, query, keys, values):
+        output = torch.zeros_like(query)
+        output[rows] = attention(layer, query[rows], keys, values)
+        return output
+
+    return attend
 
 
 def rms_norm(states, weight, epsilon, offset):
     return torch.nn.functional.rms_norm(states, weight.shape, weight + offset, epsilon)
+
+
+def add_rms_norm(residual, branch, factor, *settings):
+    sums = residual + factor * branch
+    return sums, rms_norm(sums, *settings)
 
 
 def swiglu(gate, up):
@@ -33,4 +52,24 @@ def rotate(query, key, cos, sin):
     return tuple(each * cos + each.roll(len(signs) // 2, -1) * signs * sin for each in (query, key))
 
 
-STAND_INS = Kernels(fused=FusedLayers(rms_norm, swiglu, rotate), graphing=Graphing(plain_call, decode_attention))
+def expand(matrix, dtype):
+    return matrix.floats(dtype)[0]
+
+
+def multiply(matrix, inputs, routing):
+    weights = matrix.floats(inputs.dtype)
+    if not routing:
+        return inputs @ weights[0].T
+    experts = torch.empty_like(routing.order)
+    experts[routing.order] = torch.arange(matrix.count).repeat_interleave(routing.bounds.diff())
+    return (weights[experts] @ inputs.repeat_interleave(len(experts) // len(inputs), 0)[..., None])[..., 0]
+
+
+def products(dtype):
+    return Products(dtype, multiply, expand, most_rows=8)
+
+
+STAND_INS = Kernels(
+    fused=FusedLayers(rms_norm, swiglu, rotate, add_rms_norm, join_weights, partial(float_experts, products)),
+    graphing=Graphing(plain_call, tiled_attention, mixed_sizes=(32, 128)),
+)

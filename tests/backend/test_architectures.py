@@ -121,14 +121,6 @@ def test_bfloat16_passes_the_trial(model_type):
     assert Trial(model).disagreement(paged_forward(model, OPTIONS), TOLERANCE[model.dtype]) is None
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_text", "lfm2"])
-def test_latents_and_states_run_fused_but_without_graphs(model_type, caplog):
-    model = tiny_model(model_type, **(LATENT | HYBRID)[model_type])
-    forward = paged_forward(model, OPTIONS, STAND_INS)
-    assert forward.fused_layers and not forward.graphs and "This model" not in caplog.text
-    assert_gives_own_logits(forward, model)
-
-
 def longrope_model(short, long):
     rope = {"rope_type": "longrope", "short_factor": [short] * 4, "long_factor": [long] * 4}
     return tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=96)
@@ -192,11 +184,11 @@ def test_more_sequences_than_states_write_the_model_s_own_tokens():
     assert (written, scheduler.stats.preemptions) == (expected, 1)
 
 
-@pytest.mark.parametrize("model_type", PAGED)
+@pytest.mark.parametrize("model_type", [*PAGED, *LATENT, "qwen3_5_moe_text", "lfm2", "nemotron_h", "zamba2"])
 def test_padded_decodes_and_fused_layers_keep_the_logits(model_type, caplog):
-    model = tiny_model(model_type, **PAGED[model_type])
+    model = tiny_model(model_type, **(PAGED | LATENT | HYBRID)[model_type])
     forward = paged_forward(model, EngineOptions(cache_gib=0.01, max_sequences=8), STAND_INS)
-    assert forward.graphs and "unfused" not in caplog.text
+    assert forward.graphs.sizes == [1, 2, 4, 8] and not forward.graphs.failures and "unfused" not in caplog.text
     assert_gives_own_logits(forward, model)
 
 

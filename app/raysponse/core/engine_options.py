@@ -18,6 +18,7 @@ class EngineOptions:
     draft: str = "auto"  # Or "self" for a 4-bit copy of the model, "none", or another model's name.
     threads: int | None = None
     cache_gib: float | None = None
+    cache_dtype: Literal["auto", "int8"] = "auto"
     context_tokens: int | None = None
     step_tokens: int | None = None  # The most tokens in one forward pass.
     max_sequences: int = 256  # The most requests in one batch.

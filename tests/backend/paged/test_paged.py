@@ -2,16 +2,17 @@
 
 import asyncio
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from backend.gpu_stand_ins import STAND_INS, decode_attention
+from backend.gpu_stand_ins import STAND_INS, tiled_attention
 from backend.tiny_models import VOCABULARY, own_logits, tiny_model
 from raysponse.backend.paged.forward import paged_forward
-from raysponse.backend.paged.graphs import Graphing
+from raysponse.backend.paged.graphs.replay import Graphing
 from raysponse.backend.runner import ModelRunner
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Chunk, Job, Sampling
@@ -20,6 +21,7 @@ from raysponse.engine.interface import Span
 
 OPTIONS = EngineOptions(cache_gib=0.001, max_sequences=8)
 JOB = Job([], 1)
+ALL_FUSED = {"gated MLPs": 2, "joined projections": 4, "layers' residual sums": 2, "norms": 5, "rotary embeddings": 2}
 
 
 @pytest.fixture
@@ -51,9 +53,9 @@ def test_decodes_replay_the_smallest_graph_that_holds_them(model):
     replayed = []
 
     def capture(work):
-        return lambda: (replayed.append(work.args[0]), work())
+        return lambda: (replayed.append(work.args[0].rows), work())
 
-    forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=Graphing(capture, decode_attention)))
+    forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=Graphing(capture, tiled_attention, ())))
     replayed.clear()
     long = list(range(3, 18))
     short = [40, 41]
@@ -130,7 +132,7 @@ def freeze(work):
 
 @pytest.mark.parametrize(("capture", "reason"), [(refuse, "synchronizing"), (freeze, "off the eager step")])
 def test_a_model_that_cannot_be_replayed_decodes_eagerly_and_says_why(model, capture, reason, caplog):
-    forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=Graphing(capture, decode_attention)))
+    forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=Graphing(capture, tiled_attention, ())))
     assert "decodes without CUDA graphs" in caplog.text and reason in caplog.text
     assert_follows(forward.logits([Span(0, JOB, [5], 0, 1, [0])]), model, [[5]])
 
@@ -138,15 +140,30 @@ def test_a_model_that_cannot_be_replayed_decodes_eagerly_and_says_why(model, cap
 @pytest.mark.parametrize(
     ("model_type", "settings", "fused"),
     [
-        ("llama", {}, {"gated MLPs": 2, "norms": 5, "rotary embeddings": 2}),
-        ("gemma3_text", {"head_dim": 8}, {"norms": 13, "rotary embeddings": 2}),  # GELU, and weights less one.
-        ("cohere", {}, {"gated MLPs": 2}),  # LayerNorm, and an interleaved rotation.
+        ("llama", {}, ALL_FUSED),
+        ("granite", {"residual_multiplier": 0.3}, ALL_FUSED),
+        # GELU, norms before the sums, and weights less one.
+        ("gemma3_text", {"head_dim": 8}, {"joined projections": 4, "norms": 13, "rotary embeddings": 2}),
+        ("cohere", {}, {"gated MLPs": 2, "joined projections": 4}),  # LayerNorm, and an interleaved rotation.
         ("gpt2", {}, {}),
     ],
 )
 def test_only_layers_that_compute_the_same_are_fused(model_type, settings, fused):
     forward = paged_forward(tiny_model(model_type, **settings), OPTIONS, replace(STAND_INS, graphing=None))
     assert forward.fused_layers == fused
+
+
+def test_joined_projections_hold_their_weights_once_and_take_one_product(model, monkeypatch):
+    forward = paged_forward(model, OPTIONS, replace(STAND_INS, graphing=None))
+    attention = model.model.layers[0].self_attn
+    weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+    assert len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
+
+    linear = Mock(wraps=torch.nn.functional.linear)
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    forward.logits([Span(0, JOB, [5], 0, 1, [0])])
+    widths = [len(call.args[1]) for call in linear.call_args_list]
+    assert widths == [32 + 16 + 16, 32, 48 + 48, 32] * 2 + [VOCABULARY]
 
 
 def test_a_fusion_that_only_the_trial_catches_is_dropped(model, caplog):

@@ -1,29 +1,68 @@
-"""The paged path's kernels for a GPU: Triton for the layers, and CUDA graphs for decodes."""
+"""The paged path's kernels for a GPU: Triton for the layers, and CUDA graphs for steps."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 
-from raysponse.backend.paged.forward import TORCH_KERNELS, Kernels
+from raysponse.backend.cuda.experts import float_experts
+from raysponse.backend.cuda.products import Products
+from raysponse.backend.cuda.weights import join_weights
 from raysponse.backend.paged.fusion import FusedLayers
-from raysponse.backend.paged.graphs import Capture, Graphing
+from raysponse.backend.paged.graphs.replay import MIXED_SIZES, Capture, Graphing
+from raysponse.backend.paged.kernels import TORCH_KERNELS, Kernels
+
+Capability = tuple[int, int]
+_AMPERE = (8, 0)  # Before it, Triton uses no tensor cores.
+_HOPPER = (9, 0)
+_GROUPED_PRODUCT_MAJORS = (9, 10)  # Elsewhere, and in other types than bfloat16, torch's loops on the host.
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return triton_kernels(CudaCapture()) if device.type == "cuda" else TORCH_KERNELS
+    if device.type != "cuda":
+        return TORCH_KERNELS
+    return triton_kernels(CudaCapture(), torch.cuda.get_device_capability(device))
 
 
-def triton_kernels(capture: Capture) -> Kernels:
-    from raysponse.backend.cuda import triton_attention, triton_layers  # Only CUDA builds of torch bring Triton.
+def products_for(device: torch.device, dtype: torch.dtype) -> Products | None:
+    """What multiplies packed weights on a GPU. None for any other device."""
+    return triton_products(dtype, torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
 
-    return Kernels(
-        attention=triton_attention.TritonAttention,
-        store=triton_layers.store,
-        fused=FusedLayers(triton_layers.rms_norm, triton_layers.swiglu, triton_layers.rotate),
-        graphing=Graphing(capture, triton_attention.decode_attention),
+
+def triton_kernels(capture: Capture, capability: Capability = _HOPPER) -> Kernels:
+    from raysponse.backend.cuda import prompts, triton_attention, triton_layers  # Only CUDA builds bring Triton.
+
+    @cache
+    def expert_products(dtype: torch.dtype) -> Products | None:
+        is_native = capability[0] in _GROUPED_PRODUCT_MAJORS and dtype == torch.bfloat16
+        return None if is_native else triton_products(dtype, capability)
+
+    has_tensor_cores = capability >= _AMPERE
+    delegate = prompts.flash_for_long_chunks if has_tensor_cores else prompts.torch_for_all_chunks
+    fused = FusedLayers(
+        rms_norm=triton_layers.rms_norm,
+        swiglu=triton_layers.swiglu,
+        rotate=triton_layers.rotate,
+        add_rms_norm=triton_layers.add_rms_norm,
+        join=join_weights,
+        experts=partial(float_experts, expert_products),
     )
+    return Kernels(
+        attention=partial(triton_attention.TritonAttention, delegate=delegate),
+        second_attention=triton_attention.TritonAttention,
+        store=triton_layers.store,
+        fused=fused,
+        graphing=Graphing(capture, triton_attention.tiled_attention, MIXED_SIZES if has_tensor_cores else ()),
+    )
+
+
+def triton_products(dtype: torch.dtype, capability: Capability = _HOPPER) -> Products:
+    from raysponse.backend.cuda import triton_matmul
+
+    most_rows = 512 if capability >= _AMPERE else 16
+    return Products(dtype, triton_matmul.multiply, triton_matmul.expand, most_rows)
 
 
 class CudaCapture:

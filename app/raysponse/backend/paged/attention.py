@@ -1,9 +1,10 @@
 """Attention over a paged cache, in plain torch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 from raysponse.engine.interface import Span
 
 BLOCK_SIZE = 16
+TILE_TOKENS = 64  # The most queries of one sequence that a GPU attends with at a time.
+LARGEST_CODE = 127  # In an 8-bit cache.
+_ROW_ALIGNMENT = 16
 _QUERY_TILE = 32  # Bounds the memory of scores that we compute ourselves.
 
 
@@ -26,20 +30,29 @@ class Layer:
     window: int | None  # How many positions a token sees, its own included.
     cap: float | None = None  # Scores are squeezed to within it, by tanh.
     sinks: torch.Tensor | None = None  # For each head, a score that takes its share of the softmax and has no value.
-    is_latent: bool = False  # Then all heads share one very wide kv head.
+    is_latent: bool = False  # Then all heads share one very wide kv head, whose keys are also its values.
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What layers have in common if the same kernels serve them."""
+        return self.heads, self.kv_heads, self.head_size, self.window, self.cap, self.sinks is None, self.is_latent
+
+    def slot_shape(self, dtype: torch.dtype) -> tuple[int, int]:
+        """The shape of one token's keys in a cache. In int8 they are a row of bytes: see `codes_and_scales`."""
+        if dtype != torch.int8:
+            return self.kv_heads, self.head_size
+        return 1, _aligned(self.kv_heads * self.head_size) + _aligned(self.kv_heads * torch.float32.itemsize)
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        """What one token's keys and values take in a cache."""
+        return 2 * math.prod(self.slot_shape(dtype)) * dtype.itemsize
 
 
-Attend = Callable[[Layer, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # An Attention, once made.
+# Attention for one step, called for each layer once the step's keys and values are in the cache. It takes the query,
+# [token, head, size] like its result, and then the cache's keys and values, each [slot, *slot_shape].
+Attend = Callable[[Layer, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Attention = Callable[[Sequence[Span], torch.device], Attend]
 Store = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]  # As `store`.
-
-
-class Attention(Protocol):
-    """Attention for one step. It is called for each layer once the step's keys and values are in the cache."""
-
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None: ...
-
-    def __call__(self, layer: Layer, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        """`query` and the result are [token, head, size]; `keys` and `values` are [slot, kv head, size]."""
 
 
 def slots(span: Span, positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -52,9 +65,44 @@ def slots(span: Span, positions: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def store(cache: torch.Tensor, places: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-    """Writes keys and values, each [token, kv head, size], to a cache of [2, slot, kv head, size]."""
-    cache[0].index_copy_(0, places, key)
-    cache[1].index_copy_(0, places, value)
+    """Writes keys and values, each [token, kv head, size], to a cache of [2, slot, *slot_shape]."""
+    for half, states in zip(cache, (key, value), strict=True):
+        if cache.dtype == torch.int8:
+            codes, scales = codes_and_scales(half, *states.shape[1:])
+            steps = states.float().abs().amax(2, keepdim=True) / LARGEST_CODE
+            rounded = (states / steps.clamp(min=torch.finfo(torch.float32).tiny)).round()
+            codes.index_copy_(0, places, rounded.to(torch.int8))
+            scales.index_copy_(0, places, steps[..., 0])
+        else:
+            half.index_copy_(0, places, states)
+
+
+def codes_and_scales(half: torch.Tensor, kv_heads: int, head_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views an 8-bit cache's keys or values as int8 [slot, kv head, size], and float32 scales [slot, kv head].
+
+    A slot holds its scales after its codes, so whatever copies a block copies both.
+    """
+    rows = half[:, 0]
+    code_count = kv_heads * head_size
+    codes = rows[:, :code_count].unflatten(1, (kv_heads, head_size))
+    return codes, rows[:, _aligned(code_count) :].view(torch.float32)[:, :kv_heads]
+
+
+def gather(layer: Layer, half: torch.Tensor, places: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Copies [sequence, key] slots out of a cache's keys or values, as [sequence, kv head, key, size]."""
+    gathered = half.index_select(0, places.flatten())
+    if half.dtype == torch.int8:
+        codes, scales = codes_and_scales(gathered, layer.kv_heads, layer.head_size)
+        gathered = (codes * scales[..., None]).to(dtype)
+    return gathered.view(*places.shape, layer.kv_heads, layer.head_size).transpose(1, 2)
+
+
+def tiles_of(span: Span, first_row: int, table_start: int) -> list[tuple[int, int, int, int]]:
+    """Each tile's first row in the flat batch, its first position, its end, and where its block table starts."""
+    starts = range(span.start, span.end, TILE_TOKENS)
+    return [
+        (first_row + start - span.start, start, min(start + TILE_TOKENS, span.end), table_start) for start in starts
+    ]
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
@@ -94,8 +142,8 @@ class TorchAttention:
         output = query.new_empty(query.shape)
         for group in self._groups[layer.window]:
             sequences, count = group.rows.shape
-            seen_keys = _gather(keys, group.slots)
-            seen_values = _gather(values, group.slots)
+            seen_keys = gather(layer, keys, group.slots, query.dtype)
+            seen_values = gather(layer, values, group.slots, query.dtype)
             queries = query[group.rows].transpose(1, 2)
             if count == 1:  # Heads that share keys become rows of one head, so those keys are read once.
                 queries = queries.reshape(sequences, layer.kv_heads, -1, layer.head_size)
@@ -135,10 +183,8 @@ class TorchAttention:
         )
 
 
-def _gather(cache: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Copies [sequence, key] slots out of a cache, as [sequence, kv head, key, size]."""
-    gathered: torch.Tensor = cache.index_select(0, places.flatten()).unflatten(0, places.shape)
-    return gathered.transpose(1, 2)
+def _aligned(byte_count: int) -> int:
+    return -(-byte_count // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
 
 def _attend(
@@ -146,6 +192,10 @@ def _attend(
 ) -> torch.Tensor:
     """torch's own attention where it serves: it knows no caps or sinks, and may copy a latent for each head."""
     if not (layer.cap or layer.sinks is not None or layer.is_latent):
+        group = queries.shape[1] // layer.kv_heads
+        if queries.is_cuda and group > 1:  # CUDA's fused kernels take a mask or grouped heads, but not both.
+            keys = keys.repeat_interleave(group, 1)
+            values = values.repeat_interleave(group, 1)
         return torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=layer.scale, enable_gqa=True
         )

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from raysponse.backend.model.forward import Carried, Unsupported, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.pages import Storage
 from raysponse.backend.model.trial import TOLERANCE, Trial
-from raysponse.backend.paged.attention import (
-    BLOCK_SIZE,
-    Attend,
-    Attention,
-    Layer,
-    Store,
-    TorchAttention,
-    slots,
-    store,
-    upload,
-)
+from raysponse.backend.paged.attention import BLOCK_SIZE, Attend, Layer, upload
+from raysponse.backend.paged.batch import FlatBatch
 from raysponse.backend.paged.fusion import FusedLayers, fuse_layers
-from raysponse.backend.paged.graphs import DecodeGraphs, Graphing, replay_disagreement
+from raysponse.backend.paged.graphs.replay import Graphing, StepGraphs
+from raysponse.backend.paged.graphs.trial import drop_wrong_graphs
+from raysponse.backend.paged.kernels import TORCH_KERNELS, Kernels, with_working_attention
 from raysponse.backend.paged.mla import keep_latents, with_latents
 from raysponse.backend.paged.overrides import copy_with_attention
 from raysponse.backend.paged.probe import Layout, probe
@@ -37,20 +29,7 @@ from raysponse.core.logs import logger
 from raysponse.engine.interface import PageKind, Span
 
 _ATTENTION_NAME = "raysponse_paged"  # It has no mask function, so transformers builds no masks.
-
-
-@dataclass(frozen=True, slots=True)
-class Kernels:
-    """What the paged path computes with. The defaults are plain torch, and run on any device."""
-
-    attention: type[Attention] = TorchAttention
-    store: Store = store
-    fused: FusedLayers | None = None
-    graphing: Graphing | None = None
-    cache_dtype: torch.dtype | None = None  # By default, the model's.
-
-
-TORCH_KERNELS = Kernels()
+_INT8_CACHE_TOLERANCE = TOLERANCE[torch.bfloat16]
 
 
 @torch.inference_mode()
@@ -66,10 +45,10 @@ def paged_forward(
     """
     tolerance = tolerance or TOLERANCE[model.dtype]
     layout = probe(model)
-    if any(layer.is_latent for layer in layout.layers):  # A latent is too wide for Triton's tiles.
-        kernels = replace(kernels, attention=TorchAttention, graphing=None)
-    if layout.states:  # A graph's buffers don't say whose state a row has.
-        kernels = replace(kernels, graphing=None)
+    if options.cache_dtype == "int8":
+        kernels = replace(kernels, cache_dtype=torch.int8)
+        tolerance = max(tolerance, _INT8_CACHE_TOLERANCE)
+    kernels = with_working_attention(kernels, layout.layers, model.dtype, model.device)
 
     trial = Trial(model)
     forward = PagedForward(model, layout, kernels, options)
@@ -82,8 +61,10 @@ def paged_forward(
         raise Unsupported(reason)
 
     if kernels.graphing:
-        reason = forward.capture(kernels.graphing, options.max_sequences)
-        if reason:
+        reason = forward.capture(kernels.graphing, options.max_sequences, tolerance)
+        if reason and forward.graphs:
+            logger.warning(f"Some of this model's steps run without CUDA graphs: {reason}.")
+        elif reason:
             logger.warning(f"This model decodes without CUDA graphs: {reason}.")
     return forward
 
@@ -101,50 +82,42 @@ class PagedForward:
         self._device = model.device
         self._head_size = layout.layers[0].head_size
         self._cache_dtype = kernels.cache_dtype or model.dtype
-        token_bytes = sum(2 * each.kv_heads * each.head_size for each in layout.layers) * self._cache_dtype.itemsize
+        token_bytes = sum(layer.token_bytes(self._cache_dtype) for layer in layout.layers)
         state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
         context = context_tokens(model.config)
         self.capacity = plan_capacity(self._device, token_bytes, BLOCK_SIZE, context, options, state_bytes)
 
-        self._states = StatePool(layout.states, self.capacity.state_count, self._device)
+        self._states = StatePool(layout.states, self.capacity.state_count + 1, self._device)  # And padding's.
         self._caches_by_name = {
             name: [self._allocate_cache(layer) for layer in visits] for name, visits in layout.attention.items()
         }
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self._install(kernels.fused)
 
     def unfuse(self) -> None:
         """Goes back to transformers' own norms, MLPs and rotary embedding."""
         self._install(None)
 
-    def capture(self, graphing: Graphing, max_sequences: int) -> str | None:
-        """Turns graphs on for decodes, or says why not."""
+    def capture(self, graphing: Graphing, max_sequences: int, tolerance: float) -> str | None:
+        """Turns on each graph that gives the eager step's logits. If any doesn't, it says why."""
         try:
-            graphs = DecodeGraphs(self._run_decodes, graphing, self.capacity, max_sequences, self._device)
-            reason = replay_disagreement(graphs, self.logits, self._model.dtype)
+            graphs = StepGraphs(self._run, graphing, self.capacity, max_sequences, self._device)
+            drop_wrong_graphs(graphs, self._eager_logits, self.capacity, tolerance)
         except Exception as error:
             return f"a capture failed with {error!r}"
-        self.graphs = None if reason else graphs
-        return reason
+        self.graphs = graphs if graphs.shapes else None
+        return graphs.failures[min(graphs.failures)] if graphs.failures else None
 
     @torch.inference_mode()
     def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
-        row_ends = np.cumsum([span.end - span.start for span in spans])
+        batch = FlatBatch(spans, is_all_carried=carried is not None and len(carried[0]) == len(spans))
         carried_rows = None
         if carried:
             indices, drawn = carried
-            carried_rows = (upload(row_ends[indices] - 1, self._device), drawn)
-        if self.graphs and self.graphs.fits(spans):
-            return self.graphs.logits(spans, carried_rows)
-
-        batch = upload(_flat_batch(spans), self._device)
-        if carried_rows:
-            rows, drawn = carried_rows
-            batch[0].index_copy_(0, rows, drawn.long())
-        wanted = [np.arange(end - span.logit_count, end) for span, end in zip(spans, row_ends, strict=True)]
-        logit_rows = upload(np.concatenate(wanted), self._device)
-        attend = self._kernels.attention(spans, self._device)
-        return self._run(batch, attend, self._states.begin_step(spans), logit_rows).float()
+            carried_rows = (upload(batch.row_ends[indices] - 1, self._device), drawn)
+        if self.graphs and (shape := self.graphs.shape_for(batch)):
+            return self.graphs.logits(shape, batch, carried_rows)
+        return self._eager_logits(batch, carried_rows)
 
     def storage(self) -> Storage:
         caches = [cache.keys_and_values for visits in self._caches_by_name.values() for cache in visits]
@@ -153,11 +126,12 @@ class PagedForward:
         return {PageKind.BLOCK: blocks} | ({PageKind.STATE: states} if states else {})
 
     def release(self, key: int) -> None:
-        """Nothing is kept outside the pages."""
+        if self.graphs:
+            self.graphs.release(key)
 
     def _allocate_cache(self, layer: Layer) -> LayerCache:
         slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
-        shape = (2, slot_count, layer.kv_heads, layer.head_size)
+        shape = (2, slot_count, *layer.slot_shape(self._cache_dtype))
         return LayerCache(layer, torch.empty(shape, dtype=self._cache_dtype, device=self._device))
 
     def _install(self, fused: FusedLayers | None) -> None:
@@ -171,8 +145,14 @@ class PagedForward:
             model.get_submodule(name): caches for name, caches in self._caches_by_name.items()
         }
 
-    def _run_decodes(self, batch: torch.Tensor, attend: Attend) -> torch.Tensor:
-        return self._run(batch, attend, state_groups=[], logit_rows=0)
+    def _eager_logits(self, batch: FlatBatch, carried: tuple[torch.Tensor, torch.Tensor] | None = None) -> torch.Tensor:
+        columns = upload(np.array([batch.tokens, batch.positions, batch.slots]), self._device)
+        if carried:
+            rows, drawn = carried
+            columns[0].index_copy_(0, rows, drawn.long())
+        attend = self._kernels.attention(batch.spans, self._device)
+        logit_rows = upload(batch.logit_rows, self._device)
+        return self._run(columns, attend, self._states.begin_step(batch.spans), logit_rows).float()
 
     def _run(
         self, batch: torch.Tensor, attend: Attend, state_groups: list[StateGroup], logit_rows: torch.Tensor | int
@@ -184,14 +164,6 @@ class PagedForward:
         )
         logits: torch.Tensor = output.logits[0]
         return logits
-
-
-def _flat_batch(spans: Sequence[Span]) -> NDArray[np.int64]:
-    """The spans' tokens, positions and cache slots, end to end, as three rows."""
-    tokens = [token for span in spans for token in span.tokens[span.start : span.end]]
-    positions = [np.arange(span.start, span.end) for span in spans]
-    cache_slots = [slots(span, own) for span, own in zip(spans, positions, strict=True)]
-    return np.array([tokens, np.concatenate(positions), np.concatenate(cache_slots)])
 
 
 def _attend(
@@ -207,7 +179,8 @@ def _attend(
     """What each attention layer calls: it stores the step's keys and values, and then attends to the cache."""
     layer, cache = paged_step.cache_of(module)
     dtype = value.dtype
-    query, key, value = (states[0].transpose(0, 1).to(cache.dtype) for states in (query, key, value))
+    computed_in = cache.dtype if cache.is_floating_point() else dtype
+    query, key, value = (states[0].transpose(0, 1).to(computed_in) for states in (query, key, value))
     paged_step.store(cache, paged_step.slots, key, value)
     return paged_step.attend(layer, query, cache[0], cache[1])[None].to(dtype), None
 
