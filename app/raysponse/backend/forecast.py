@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.forward import Costs, foreseen_costs
 from raysponse.backend.cpu.program.processor import best_instruction_set
+from raysponse.backend.cuda.load import gpu_weight_bytes
 from raysponse.backend.drafting import copy_pays
 from raysponse.backend.load import choose_device, choose_dtype, find_obstacles
 from raysponse.backend.model.checks import check_format
@@ -112,8 +113,7 @@ def gpu_forecast(source: ModelSource, options: EngineOptions) -> GpuForecast:
     config = read_config(source)
     pin_longrope(config, options)
     model = empty_model(source, config)
-    if source.has_weights:
-        open_checkpoint(source, model)
+    checkpoint = open_checkpoint(source, model) if source.has_weights else None
     find_obstacles(model, _CUDA, options)
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype
     itemsize = getattr(torch, dtype).itemsize
@@ -124,7 +124,7 @@ def gpu_forecast(source: ModelSource, options: EngineOptions) -> GpuForecast:
         token_bytes = sum(2 * layer.kv_heads * layer.head_size for layer in layout.layers) * itemsize
         state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
     path = _paged_or_safe(model, f"cuda, {dtype}")
-    weights = model.num_parameters() * itemsize
+    weights = gpu_weight_bytes(source, model, checkpoint, getattr(torch, dtype))
     return GpuForecast(path, weights, token_bytes, state_bytes, context_tokens(config), options, staging_bytes(model))
 
 
@@ -142,6 +142,8 @@ def forecast(source: ModelSource, options: EngineOptions) -> Forecast:
         dtype = choose_dtype(config, device, options)
         setting = f"{device.type}, {str(dtype).removeprefix('torch.')}"
         needed = model.num_parameters() * dtype.itemsize
+        if device.type == "cuda":
+            needed = gpu_weight_bytes(source, model, checkpoint, dtype)
         int4_bytes = needed
     else:
         setting = f"cpu, linear layers in {best_instruction_set().name}"

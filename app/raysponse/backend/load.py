@@ -15,7 +15,8 @@ from raysponse.backend.cpu.forward import unsupported_reason as why_not_fused
 from raysponse.backend.cpu.program.packing import Packer
 from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.cpu.reference import streaming_model, trial_tolerance
-from raysponse.backend.cuda.kernels import kernels_for
+from raysponse.backend.cuda.kernels import kernels_for, products_for
+from raysponse.backend.cuda.load import load_packed
 from raysponse.backend.drafting import ModelDrafter, check_no_drafter, load_drafter
 from raysponse.backend.model.checks import check_finite, check_fit, check_format
 from raysponse.backend.model.forward import Forward, Unsupported, free_memory
@@ -105,11 +106,16 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
     dtype = choose_dtype(config, device, options)
     if device.type == "cpu":
         check_fit(empty.num_parameters() * dtype.itemsize, device, f" to hold them as floats{obstacles}")
-    log_phase(source, "reading its weights as floats")
-    model = load_model(source, config, device, dtype)
+    setting = f"{device.type}, {str(dtype).removeprefix('torch.')}"
+    products = products_for(device, dtype)
+    model = load_packed(source, config, device, products) if products else None
+    if model is None:
+        log_phase(source, "reading its weights as floats")
+        model = load_model(source, config, device, dtype)
+    else:
+        setting += f", weights kept as {checkpoint.description}"
     for name, weight in model.named_parameters():
         check_finite(name, weight.detach())
-    setting = f"{device.type}, {str(model.dtype).removeprefix('torch.')}"
     takes_media = is_multimodal(source, config)
     if device.type == "cuda" and not options.cache_gib:
         log_phase(source, "measuring the memory of its largest step")
