@@ -66,7 +66,7 @@ def test_only_the_graph_that_replays_wrongly_is_dropped(caplog):
 
 def test_tables_follow_cached_prefixes_eager_steps_rejected_drafts_and_crowds():
     rng = random.Random(0)
-    tables = BlockTables(count=3, context_tokens=4096, device=torch.device("cpu"))
+    tables = BlockTables(pool_count=1, count=3, context_tokens=4096, device=torch.device("cpu"))
     computed = dict.fromkeys(range(5), 0)
     blocks = {key: [] for key in computed}
     for _ in range(400):
@@ -84,7 +84,7 @@ def test_tables_follow_cached_prefixes_eager_steps_rejected_drafts_and_crowds():
         if rng.random() < 0.7:  # A replay.
             for span, start in zip(spans, tables.prepare(FlatBatch(spans)), strict=True):
                 first = span.start // 16
-                table = tables.entries[start : start + len(span.blocks)]
+                table = tables.entries[0, start : start + len(span.blocks)]
                 table[first:] = torch.tensor(span.blocks[first:])
                 assert table.tolist() == span.blocks
 
@@ -96,7 +96,7 @@ def test_a_flat_batch_lays_spans_end_to_end():
         Span(2, JOB, [8, 9], 1, 2, [4]),
     ]
     batch = FlatBatch(spans)
-    assert [each.tolist() for each in (batch.tokens, batch.positions, batch.slots, batch.logit_rows)] == [
+    assert [each.tolist() for each in (batch.tokens, batch.positions, *batch.slots, batch.logit_rows)] == [
         [114, 115, 116, 117, 5, 6, 9],
         [14, 15, 16, 17, 0, 1, 1],
         [126, 127, 32, 33, 48, 49, 65],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -23,6 +23,13 @@ Carried = tuple[list[int], torch.Tensor]
 
 class Unsupported(Exception):
     """A model can't take a forward path. The message completes "not on the ... path: "."""
+
+
+class Window(NamedTuple):
+    """The layers of a model that could cache only their last positions."""
+
+    tokens: int
+    token_bytes: int  # Their part of what a token takes.
 
 
 class Forward(Protocol):
@@ -71,6 +78,7 @@ def plan_capacity(
     options: EngineOptions,
     state_bytes: int = 0,
     free_bytes: int | None = None,
+    window: Window | None = None,
 ) -> Capacity:
     """Sizes the cache. Call it once the weights are loaded, since it looks at what memory is left.
 
@@ -94,7 +102,8 @@ def plan_capacity(
         cache_bytes = min(max(2 * GIB, context_bytes + all_states_bytes), free_bytes // 2)
 
     state_count = min(max_states, max(2, cache_bytes // 2 // state_bytes)) if state_bytes else 0
-    block_count = (cache_bytes - state_count * state_bytes) // (token_bytes * block_size)
+    blocks_bytes = cache_bytes - state_count * state_bytes
+    block_count = blocks_bytes // (token_bytes * block_size)
     if cache_bytes > free_bytes or block_count < 2:
         raise StartupError(
             f"There is too little memory for the KV cache: cache_gib is {options.cache_gib or 'not set'}, "
@@ -104,8 +113,34 @@ def plan_capacity(
         block_size=block_size,
         block_count=block_count,
         step_tokens=options.step_tokens or (8192 if is_cuda else 512),
-        context_tokens=min(context_tokens, block_count * block_size),
+        context_tokens=context_tokens,
     )
+    if window and window.tokens < context_tokens:
+        capacity = _with_window_blocks(capacity, window, token_bytes, blocks_bytes, options.max_sequences)
+    capacity = replace(capacity, context_tokens=min(context_tokens, capacity.block_count * block_size))
     if state_count:
         return replace(capacity, state_count=state_count, overlaps_steps=is_cuda)
     return replace(capacity, free_rows=CUDA_FREE_ROWS if is_cuda else CPU_FREE_ROWS, overlaps_steps=is_cuda)
+
+
+def _with_window_blocks(
+    capacity: Capacity, window: Window, token_bytes: int, blocks_bytes: int, max_sequences: int
+) -> Capacity:
+    """Gives sliding layers fewer blocks than the others, which get the memory that this saves.
+
+    They get a window for each sequence, within limits. At least half of an even share, since a prefix is reused only
+    while its window is cached. At most three quarters, or little is saved. A full context comes before either.
+    """
+    size = capacity.block_size
+    even_count = capacity.block_count
+    least = (window.tokens + 2 * capacity.step_tokens) // size + 3  # One sequence, with two steps underway.
+    if least >= even_count:
+        return capacity
+    window_block_bytes = window.token_bytes * size
+    block_bytes = token_bytes * size - window_block_bytes
+    for_batch = least + max_sequences * (window.tokens // size + 2)
+    share = min(max(for_batch, even_count // 2), even_count * 3 // 4)
+    context_bytes = (capacity.context_tokens // size + 1) * block_bytes
+    count = max(least, min(share, (blocks_bytes - context_bytes) // window_block_bytes))
+    block_count = (blocks_bytes - count * window_block_bytes) // block_bytes
+    return replace(capacity, block_count=block_count, window_tokens=window.tokens, window_block_count=count)

@@ -14,7 +14,7 @@ from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.pages import Storage
 from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.backend.paged.attention import BLOCK_SIZE, Attend, Layer, upload
-from raysponse.backend.paged.batch import FlatBatch
+from raysponse.backend.paged.batch import FlatBatch, pool_sizes
 from raysponse.backend.paged.fusion import FusedLayers, fuse_layers
 from raysponse.backend.paged.graphs.replay import Graphing, StepGraphs
 from raysponse.backend.paged.graphs.trial import drop_wrong_graphs
@@ -82,14 +82,22 @@ class PagedForward:
         self._device = model.device
         self._head_size = layout.layers[0].head_size
         self._cache_dtype = kernels.cache_dtype or model.dtype
-        token_bytes = sum(layer.token_bytes(self._cache_dtype) for layer in layout.layers)
-        state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
-        context = context_tokens(model.config)
-        self.capacity = plan_capacity(self._device, token_bytes, BLOCK_SIZE, context, options, state_bytes)
+        self.capacity = plan_capacity(
+            self._device,
+            layout.token_bytes(self._cache_dtype),
+            BLOCK_SIZE,
+            context_tokens(model.config),
+            options,
+            layout.state_bytes,
+            window=layout.window(self._cache_dtype),
+        )
+        self._pool_sizes = pool_sizes(self.capacity)
 
         self._states = StatePool(layout.states, self.capacity.state_count + 1, self._device)  # And padding's.
+        sliding = layout.sliding if self.capacity.window_tokens else []
         self._caches_by_name = {
-            name: [self._allocate_cache(layer) for layer in visits] for name, visits in layout.attention.items()
+            name: [self._allocate_cache(layer, pool=int(name in sliding)) for layer in visits]
+            for name, visits in layout.attention.items()
         }
         self.graphs: StepGraphs | None = None
         self._install(kernels.fused)
@@ -110,7 +118,8 @@ class PagedForward:
 
     @torch.inference_mode()
     def logits(self, spans: Sequence[Span], carried: Carried | None = None) -> torch.Tensor:
-        batch = FlatBatch(spans, is_all_carried=carried is not None and len(carried[0]) == len(spans))
+        is_all_carried = carried is not None and len(carried[0]) == len(spans)
+        batch = FlatBatch(spans, len(self._pool_sizes), is_all_carried=is_all_carried)
         carried_rows = None
         if carried:
             indices, drawn = carried
@@ -120,19 +129,21 @@ class PagedForward:
         return self._eager_logits(batch, carried_rows)
 
     def storage(self) -> Storage:
-        caches = [cache.keys_and_values for visits in self._caches_by_name.values() for cache in visits]
-        blocks = [cache.unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1) for cache in caches]
-        states = self._states.tensors
-        return {PageKind.BLOCK: blocks} | ({PageKind.STATE: states} if states else {})
+        storage: Storage = {PageKind.BLOCK: [], PageKind.WINDOW_BLOCK: [], PageKind.STATE: self._states.tensors}
+        for visits in self._caches_by_name.values():
+            for _, cache, pool in visits:
+                kind = PageKind.WINDOW_BLOCK if pool else PageKind.BLOCK
+                storage[kind].append(cache.unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1))
+        return {kind: tensors for kind, tensors in storage.items() if tensors}
 
     def release(self, key: int) -> None:
         if self.graphs:
             self.graphs.release(key)
 
-    def _allocate_cache(self, layer: Layer) -> LayerCache:
-        slot_count = (self.capacity.block_count + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
+    def _allocate_cache(self, layer: Layer, pool: int) -> LayerCache:
+        slot_count = (self._pool_sizes[pool] + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
         shape = (2, slot_count, *layer.slot_shape(self._cache_dtype))
-        return LayerCache(layer, torch.empty(shape, dtype=self._cache_dtype, device=self._device))
+        return LayerCache(layer, torch.empty(shape, dtype=self._cache_dtype, device=self._device), pool)
 
     def _install(self, fused: FusedLayers | None) -> None:
         """Makes the copy of the model that steps run."""
@@ -146,19 +157,19 @@ class PagedForward:
         }
 
     def _eager_logits(self, batch: FlatBatch, carried: tuple[torch.Tensor, torch.Tensor] | None = None) -> torch.Tensor:
-        columns = upload(np.array([batch.tokens, batch.positions, batch.slots]), self._device)
+        columns = upload(np.array([batch.tokens, batch.positions, *batch.slots]), self._device)
         if carried:
             rows, drawn = carried
             columns[0].index_copy_(0, rows, drawn.long())
-        attend = self._kernels.attention(batch.spans, self._device)
+        attends = [self._kernels.attention(batch.spans_in(pool), self._device) for pool in range(len(batch.slots))]
         logit_rows = upload(batch.logit_rows, self._device)
-        return self._run(columns, attend, self._states.begin_step(batch.spans), logit_rows).float()
+        return self._run(columns, attends, self._states.begin_step(batch.spans), logit_rows).float()
 
     def _run(
-        self, batch: torch.Tensor, attend: Attend, state_groups: list[StateGroup], logit_rows: torch.Tensor | int
+        self, batch: torch.Tensor, attends: list[Attend], state_groups: list[StateGroup], logit_rows: torch.Tensor | int
     ) -> torch.Tensor:
-        """One pass of the model. `batch` is [tokens, positions, slots], and `logit_rows` of 0 means all."""
-        step = Step(self._caches, batch[2], self._kernels.store, attend, state_groups)
+        """One pass of the model. `batch` is [tokens, positions, *slots], and `logit_rows` of 0 means all."""
+        step = Step(self._caches, batch[2:].unbind(), self._kernels.store, attends, state_groups)
         output = self._model(
             input_ids=batch[:1], position_ids=batch[1:2], logits_to_keep=logit_rows, use_cache=False, paged_step=step
         )
@@ -177,12 +188,12 @@ def _attend(
     **probed: object,
 ) -> tuple[torch.Tensor, None]:
     """What each attention layer calls: it stores the step's keys and values, and then attends to the cache."""
-    layer, cache = paged_step.cache_of(module)
+    layer, cache, pool = paged_step.cache_of(module)
     dtype = value.dtype
     computed_in = cache.dtype if cache.is_floating_point() else dtype
     query, key, value = (states[0].transpose(0, 1).to(computed_in) for states in (query, key, value))
-    paged_step.store(cache, paged_step.slots, key, value)
-    return paged_step.attend(layer, query, cache[0], cache[1])[None].to(dtype), None
+    paged_step.store(cache, paged_step.slots[pool], key, value)
+    return paged_step.attends[pool](layer, query, cache[0], cache[1])[None].to(dtype), None
 
 
 transformers.AttentionInterface.register(_ATTENTION_NAME, with_latents(_attend))

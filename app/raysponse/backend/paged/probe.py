@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from raysponse.backend.model.forward import Unsupported
+from raysponse.backend.model.forward import Unsupported, Window
 from raysponse.backend.paged.attention import Layer
 from raysponse.backend.paged.mla import is_latent, keep_latents, with_latents
 from raysponse.backend.paged.overrides import called_function, copy_with_attention, override_functions
@@ -37,6 +37,26 @@ class Layout:
     @property
     def layers(self) -> list[Layer]:
         return [layer for visits in self.attention.values() for layer in visits]
+
+    @property
+    def sliding(self) -> list[str]:
+        """The modules that need only window blocks. If all slide, the first is left out: blocks can't be empty."""
+        names = [name for name, visits in self.attention.items() if all(layer.window for layer in visits)]
+        return names[1:] if len(names) == len(self.attention) else names
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(spec.nbytes for specs in self.states.values() for spec in specs.values())
+
+    def token_bytes(self, cache_dtype: torch.dtype) -> int:
+        return sum(layer.token_bytes(cache_dtype) for layer in self.layers)
+
+    def window(self, cache_dtype: torch.dtype) -> Window | None:
+        layers = [layer for name in self.sliding for layer in self.attention[name]]
+        if not layers:
+            return None
+        widest = max(layer.window or 0 for layer in layers)
+        return Window(widest, sum(layer.token_bytes(cache_dtype) for layer in layers))
 
 
 def probe(model: transformers.PreTrainedModel) -> Layout:

@@ -1,5 +1,6 @@
 """What a model's layers need to know of the step that they are computing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class StateGroup(NamedTuple):
 class LayerCache(NamedTuple):
     layer: Layer
     keys_and_values: Tensor  # [2, slot, kv head, size]
+    pool: int  # 0 for blocks, and 1 for window blocks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +27,9 @@ class Step:
     """One pass over a flat batch. transformers hands it down to every layer, as the keyword argument `paged_step`."""
 
     caches: dict[object, list[LayerCache]]  # By attention module.
-    slots: Tensor  # Where each token's key and value go in a cache.
+    slots: Sequence[Tensor]  # For each pool, where each token's key and value go in a cache.
     store: Store
-    attend: Attend
+    attends: Sequence[Attend]  # For each pool.
     state_groups: list[StateGroup]
     _visits: dict[object, int] = field(default_factory=dict)
 

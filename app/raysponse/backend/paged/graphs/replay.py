@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raysponse.backend.paged.attention import BLOCK_SIZE, TILE_TOKENS, Attend, staged, tiles_of
-from raysponse.backend.paged.batch import FlatBatch, integers
+from raysponse.backend.paged.batch import FlatBatch, integers, pool_sizes
 from raysponse.backend.paged.graphs.tables import BlockTables
 from raysponse.backend.paged.step import StateGroup
 from raysponse.engine.interface import Capacity
@@ -23,11 +23,11 @@ _DECODE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 513, 32)]
 # Beyond these, a step takes a GPU about as long as the host needs to launch it eagerly.
 MIXED_SIZES = (32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024)
 _SHORT_TILES = 8  # Room for the last tiles of chunks, which aren't full.
-_COLUMNS = 5  # For each row: token, position, slot, place in the block tables, state.
+_COLUMNS = 6  # For each row: state, place in the block tables, token, position, and a slot in each pool.
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]  # From work to what replays it.
-# From [tokens, positions, slots], attention, states and the rows that need logits, or 0 for all, to those logits.
-Run = Callable[[Tensor, Attend, list[StateGroup], Tensor | int], Tensor]
+# From [tokens, positions, *slots], each pool's attention, states and the rows that need logits (0 for all), to those.
+Run = Callable[[Tensor, list[Attend], list[StateGroup], Tensor | int], Tensor]
 
 
 class Graphing(NamedTuple):
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
 class StepGraphs:
     """A graph for each shape that could be captured. `failures` says why the others are missing.
 
-    The cache must have one block and one state beyond the capacity, where padding rows write.
+    The cache must have one block in each pool and one state beyond the capacity, where padding rows write.
     """
 
     def __init__(
@@ -72,6 +72,8 @@ class StepGraphs:
         self._run = run
         self._graphing = graphing
         self._capacity = capacity
+        self._pool_sizes = pool_sizes(capacity)
+        self._slot_columns = slice(4, 4 + len(self._pool_sizes))
         most_rows = max(max_sequences, capacity.free_rows)  # Draft tokens take rows too.
         sizes = _DECODE_SIZES[: bisect_left(_DECODE_SIZES, most_rows) + 1]
         shapes = [Shape(size, 0, size) for size in sizes]
@@ -81,7 +83,7 @@ class StepGraphs:
                 shapes.append(Shape(size, size // TILE_TOKENS + _SHORT_TILES, min(size, sizes[-1])))
 
         most_spans = max(shape.decodes + shape.prompt_tiles for shape in shapes)
-        self._tables = BlockTables(most_spans, capacity.context_tokens, device)
+        self._tables = BlockTables(len(self._pool_sizes), most_spans, capacity.context_tokens, device)
         self._inputs = torch.zeros(max(shape.length for shape in shapes), dtype=torch.int32, device=device)
         self._send(self._padding(shapes[0]))
         logits = self._forward(shapes[0])
@@ -133,7 +135,8 @@ class StepGraphs:
         self._send(self._pack(shape, batch))
         if carried:
             rows, drawn = carried
-            self._inputs.index_copy_(0, rows, drawn.int())
+            columns, *_ = shape.split(self._inputs)
+            columns[2].index_copy_(0, rows, drawn.int())
         self._replays[shape]()
         return self._logits[: int(batch.logit_counts.sum())].to(torch.float32, copy=True)
 
@@ -143,12 +146,12 @@ class StepGraphs:
     def _forward(self, shape: Shape) -> Tensor:
         columns, decode_tiles, prompt_tiles, logit_rows = shape.split(self._inputs)
         wide = columns.long()
-        self._tables.entries.index_copy_(0, wide[3], columns[2] // BLOCK_SIZE)
-        attend = self._graphing.attention(decode_tiles, prompt_tiles, self._tables.entries)
+        self._tables.entries.index_copy_(1, wide[1], columns[self._slot_columns] // BLOCK_SIZE)
+        attends = [self._graphing.attention(decode_tiles, prompt_tiles, tables) for tables in self._tables.entries]
         state_groups = []
         if self._capacity.state_count:
-            state_groups.append(StateGroup(decode_tiles[:, :1].long(), wide[4]))
-        return self._run(wide[:3], attend, state_groups, logit_rows.long() if shape.prompt_tiles else 0)
+            state_groups.append(StateGroup(decode_tiles[:, :1].long(), wide[0]))
+        return self._run(wide[2:], attends, state_groups, logit_rows.long() if shape.prompt_tiles else 0)
 
     def _step(self, shape: Shape) -> None:
         self._logits[: shape.decodes].copy_(self._forward(shape))
@@ -161,8 +164,8 @@ class StepGraphs:
         """A step of nothing but padding, which is token 0 at the start of the spare block."""
         numbers = np.zeros(shape.length, np.int32)
         columns, decode_tiles, _, _ = shape.split(numbers)
-        columns[2] = self._capacity.block_count * BLOCK_SIZE
-        columns[4] = self._capacity.state_count
+        columns[0] = self._capacity.state_count
+        columns[self._slot_columns].T[:] = [size * BLOCK_SIZE for size in self._pool_sizes]
         if not shape.prompt_tiles:
             decode_tiles[:, 0] = np.arange(shape.rows)
             decode_tiles[:, 2] = 1
@@ -174,9 +177,10 @@ class StepGraphs:
         count = batch.row_count
         span_tables = self._tables.prepare(batch)
         row_tables = span_tables.repeat(batch.lengths)
-        columns[:4, :count] = batch.tokens, batch.positions, batch.slots, row_tables + batch.positions // BLOCK_SIZE
+        columns[1:4, :count] = row_tables + batch.positions // BLOCK_SIZE, batch.tokens, batch.positions
+        columns[self._slot_columns, :count] = batch.slots
         if self._capacity.state_count:
-            columns[4, :count] = integers([span.state for span in batch.spans])
+            columns[0, :count] = integers([span.state for span in batch.spans])
 
         tiles = np.array([np.arange(count), batch.positions, batch.positions + 1, row_tables]).T
         if shape.prompt_tiles:

@@ -8,15 +8,15 @@ from raysponse.backend.paged.batch import FlatBatch, Integers, integers
 
 
 class BlockTables:
-    """A table for each sequence, end to end in `entries`. The first is for padding.
+    """For each pool, a table for each sequence, end to end in a row of `entries`. The first is for padding.
 
     A graph itself enters the blocks that its rows write to. So the host sends only those that a sequence has from the
     prefix cache or from eager steps. A block in which a span has started must keep its place until the key's release.
     """
 
-    def __init__(self, count: int, context_tokens: int, device: torch.device) -> None:
+    def __init__(self, pool_count: int, count: int, context_tokens: int, device: torch.device) -> None:
         self._width = context_tokens // BLOCK_SIZE + 2
-        self.entries = torch.zeros((count + 1) * self._width, dtype=torch.int32, device=device)
+        self.entries = torch.zeros(pool_count, (count + 1) * self._width, dtype=torch.int32, device=device)
         self._tables: dict[int, int] = {}  # By key.
         self._free = list(range(count, 0, -1))
         self._known = np.zeros(count + 1, np.int64)  # How many entries of each table are right for good.
@@ -28,14 +28,15 @@ class BlockTables:
         needed = batch.starts // BLOCK_SIZE
         known = self._known[tables]
         places: list[int] = []
-        blocks: list[int] = []
+        blocks: list[list[int]] = [[] for _ in batch.tables]
         for index in np.flatnonzero(known < needed):
             start = tables[index] * self._width
             places += range(start + known[index], start + needed[index])
-            blocks += batch.spans[index].blocks[known[index] : needed[index]]
+            for in_pool, pool_tables in zip(blocks, batch.tables, strict=True):
+                in_pool += pool_tables[index][known[index] : needed[index]]
         if places:
-            update = upload(np.array([places, blocks]), self.entries.device)
-            self.entries.index_copy_(0, update[0], update[1].int())
+            update = upload(np.array([places, *blocks]), self.entries.device)
+            self.entries.index_copy_(1, update[0], update[1:].int())
         self._known[tables] = needed + 1  # Later blocks may hold only draft tokens, and be taken back.
         return tables * self._width
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from raysponse.backend.model.trial import typical_error
 from raysponse.backend.paged.attention import BLOCK_SIZE
-from raysponse.backend.paged.batch import FlatBatch
+from raysponse.backend.paged.batch import FlatBatch, pool_sizes
 from raysponse.backend.paged.graphs.replay import Shape, StepGraphs
 from raysponse.core.job import Job
 from raysponse.engine.interface import Capacity, Span
@@ -20,10 +20,12 @@ def drop_wrong_graphs(
     graphs: StepGraphs, eager: Callable[[FlatBatch], Tensor], capacity: Capacity, tolerance: float
 ) -> None:
     """It uses the first blocks and states, so call it before the engine hands those out."""
-    prompts = FlatBatch([_span(key, prompt, 0, [key]) for key, prompt in enumerate(_PROMPTS)])
+    pool_count = len(pool_sizes(capacity))
+    prompts = FlatBatch([_span(key, prompt, 0, [key]) for key, prompt in enumerate(_PROMPTS)], pool_count)
     eager(prompts)
     for token, shape in enumerate(list(graphs.shapes)):
-        step = FlatBatch(_mixed_step(shape, token, capacity) if shape.prompt_tiles else _decode_step(shape, token))
+        spans = _mixed_step(shape, token, capacity) if shape.prompt_tiles else _decode_step(shape, token)
+        step = FlatBatch(spans, pool_count)
         replayed = graphs.logits(shape, step)  # First, so that it must store its own keys.
         if capacity.state_count or shape.prompt_tiles:
             eager(prompts)  # Winds the states back, and spoils the chunk's keys.
@@ -44,7 +46,7 @@ def _decode_step(shape: Shape, token: int) -> list[Span]:
 
 def _mixed_step(shape: Shape, token: int, capacity: Capacity) -> list[Span]:
     """A decode, a whole prompt, and some padding."""
-    length = min(shape.rows * 3 // 4, (capacity.block_count - 1) * BLOCK_SIZE, capacity.context_tokens)
+    length = min(shape.rows * 3 // 4, (min(pool_sizes(capacity)) - 1) * BLOCK_SIZE, capacity.context_tokens)
     prompt = [(token + place) % 23 for place in range(length)]
     blocks = list(range(1, 1 + -(-length // BLOCK_SIZE)))
     scored = min(_SCORED, shape.decodes - 2)
