@@ -76,6 +76,7 @@ class ModelConfig(StageConfig):
     draft: str = "auto"
     threads: PositiveInt | None = None
     cache_gib: PositiveFloat | None = None
+    cache_dtype: Literal["auto", "int8"] = "auto"
     context_tokens: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
     max_sequences: PositiveInt = 256

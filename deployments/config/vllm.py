@@ -68,6 +68,8 @@ def unsupported_default(model: "ModelConfig", defaults: JsonDict) -> str | None:
 def _check_vllm(model: "ModelConfig") -> None:
     if model.quantize:
         raise ValueError("vLLM can't honour `quantize`; serve a quantized checkpoint, or set `vllm_args.quantization`")
+    if model.cache_dtype != "auto":
+        raise ValueError("vLLM can't honour `cache_dtype`; set `vllm_args.kv_cache_dtype`")
     if model.draft not in ("auto", "none"):
         raise ValueError("vLLM can't honour `draft`")
     if model.threads:

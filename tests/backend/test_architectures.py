@@ -18,9 +18,10 @@ from raysponse.backend.paged.probe import probe
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
 from raysponse.core.engine_options import EngineOptions
+from raysponse.core.errors import StartupError
 from raysponse.core.job import Job, Sampling
 from raysponse.core.source.model_source import ModelSource
-from raysponse.engine.interface import Capacity, Span
+from raysponse.engine.interface import Capacity, PageKind, Span
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 
@@ -136,6 +137,15 @@ def test_longrope_takes_the_factors_of_the_served_context_at_every_position(cont
 def test_the_cache_holds_latents_and_not_their_heads():
     capacity = paged_forward(tiny_model("deepseek_v3", **LATENT["deepseek_v3"]), SMALL_CACHE).capacity
     assert capacity.block_count == 2**15 // (16 * 2 * 2 * (10 + 4) * 4)
+
+
+def test_an_8_bit_cache_takes_the_paged_path_or_stops_the_start(tmp_path):
+    options = replace(OPTIONS, dtype="auto", cache_dtype="int8")
+    forward, path = load(tiny_model("llama"), tmp_path / "paged", options)
+    assert path.startswith("the paged path")
+    assert [each.dtype for each in forward.storage()[PageKind.BLOCK]] == [torch.int8] * 2
+    with pytest.raises(StartupError, match="cache_dtype is int8, which needs the paged path, but it doesn't leave"):
+        load(tiny_model("bloom"), tmp_path / "safe", options)
 
 
 def test_granite_s_hybrid_is_paged_without_experts_too():

@@ -24,6 +24,7 @@ def config(**keys):
     ("keys", "named"),
     [
         ({"quantize": "int8"}, "`quantize`"),
+        ({"cache_dtype": "int8"}, "`cache_dtype`"),
         ({"threads": 2}, "`threads`"),
         ({"defaults": {"mirostat_mode": 2}}, "mirostat_mode"),
         ({"vllm_args": {"max_model_len": 9}}, "`context_tokens`"),

@@ -14,7 +14,7 @@ from raysponse.backend.cuda.load import gpu_weight_bytes
 from raysponse.backend.drafting import copy_pays
 from raysponse.backend.load import choose_device, choose_dtype, find_obstacles
 from raysponse.backend.model.checks import check_format
-from raysponse.backend.model.forward import GIB, Unsupported, free_memory, gpu_margin, plan_capacity
+from raysponse.backend.model.forward import GIB, Unsupported, Window, free_memory, gpu_margin, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens, empty_model, read_config
 from raysponse.backend.model.rope import pin_longrope
 from raysponse.backend.packed.memory import BITS_WITH_SCALES, weight_bytes
@@ -81,6 +81,7 @@ class GpuForecast:
     context_tokens: int
     options: EngineOptions
     staging_bytes: int
+    window: Window | None = None
 
     def capacity(self, share_bytes: int) -> Capacity | None:
         """With this much of a GPU's memory. None if no cache fits."""
@@ -92,7 +93,8 @@ class GpuForecast:
         with suppress(StartupError):
             token_bytes = max(1, self.token_bytes)
             context = self.context_tokens
-            return plan_capacity(_CUDA, token_bytes, BLOCK_SIZE, context, options, self.state_bytes, free_bytes)
+            state_bytes = self.state_bytes
+            return plan_capacity(_CUDA, token_bytes, BLOCK_SIZE, context, options, state_bytes, free_bytes, self.window)
         return None
 
     def least_share_bytes(self) -> int:
@@ -116,16 +118,19 @@ def gpu_forecast(source: ModelSource, options: EngineOptions) -> GpuForecast:
     checkpoint = open_checkpoint(source, model) if source.has_weights else None
     find_obstacles(model, _CUDA, options)
     dtype = "bfloat16" if options.dtype == "auto" else options.dtype
-    itemsize = getattr(torch, dtype).itemsize
-    token_bytes = token_values(source.config) * itemsize
+    cache_dtype = torch.int8 if options.cache_dtype == "int8" else getattr(torch, dtype)
+    token_bytes = token_values(source.config) * cache_dtype.itemsize
     state_bytes = 0
+    window = None
     with suppress(Unsupported), FakeTensorMode(allow_non_fake_inputs=True):
         layout = probe(model)
-        token_bytes = sum(2 * layer.kv_heads * layer.head_size for layer in layout.layers) * itemsize
-        state_bytes = sum(spec.nbytes for specs in layout.states.values() for spec in specs.values())
+        token_bytes = layout.token_bytes(cache_dtype)
+        state_bytes = layout.state_bytes
+        window = layout.window(cache_dtype)
     path = _paged_or_safe(model, f"cuda, {dtype}")
     weights = gpu_weight_bytes(source, model, checkpoint, getattr(torch, dtype))
-    return GpuForecast(path, weights, token_bytes, state_bytes, context_tokens(config), options, staging_bytes(model))
+    context = context_tokens(config)
+    return GpuForecast(path, weights, token_bytes, state_bytes, context, options, staging_bytes(model), window)
 
 
 @torch.inference_mode()

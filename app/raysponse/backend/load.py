@@ -31,7 +31,8 @@ from raysponse.backend.packed.model import (
     why_not_packed,
 )
 from raysponse.backend.packed.threads import ThreadedForward
-from raysponse.backend.paged.forward import Kernels, paged_forward
+from raysponse.backend.paged.forward import paged_forward, with_cache_rounding
+from raysponse.backend.paged.kernels import Kernels
 from raysponse.backend.profiling import with_measured_cache
 from raysponse.backend.runner import ModelRunner
 from raysponse.backend.safe import safe_forward
@@ -129,7 +130,7 @@ def load_forward(source: ModelSource, options: EngineOptions) -> Loaded:
 def find_obstacles(empty: PreTrainedModel, device: torch.device, options: EngineOptions) -> Obstacles:
     """As far as a model's config shows them. It refuses `quantize` and `draft` if they rule those out."""
     if device.type == "cpu":
-        not_fused = why_not_fused(empty, options)
+        not_fused = "cache_dtype is int8" if options.cache_dtype == "int8" else why_not_fused(empty, options)
         obstacles = Obstacles(not_fused, not_fused and why_not_packed(empty, options))
     else:
         reason = f"the device is {device.type}"
@@ -290,6 +291,8 @@ def _paged_or_safe(
         return paged_forward(model, options, kernels, tolerance), f"the paged path ({setting})"
     except Unsupported as error:
         not_paged = str(error)
+    if options.cache_dtype == "int8":
+        raise StartupError(f"cache_dtype is int8, which needs the paged path, but {not_paged}.")
     safe = safe_forward(model, options, tolerance)  # Outside the handler, whose traceback keeps the paged cache alive.
     return safe, f"the safe path ({setting}, {safe.description}); not on the paged path: {not_paged}"
 
@@ -309,4 +312,4 @@ def _with_media(
 
     log_phase(source, "trying its encoders of media")
     batched = FusedMediaForward if is_fused else BatchedMediaForward
-    return with_media(text, model, source.folder, options, tolerance, batched)
+    return with_media(text, model, source.folder, options, with_cache_rounding(tolerance, options), batched)

@@ -29,7 +29,11 @@ from raysponse.core.logs import logger
 from raysponse.engine.interface import PageKind, Span
 
 _ATTENTION_NAME = "raysponse_paged"  # It has no mask function, so transformers builds no masks.
-_INT8_CACHE_TOLERANCE = TOLERANCE[torch.bfloat16]
+
+
+def with_cache_rounding(tolerance: float, options: EngineOptions) -> float:
+    """A trial's tolerance, widened if the cache has 8 bits."""
+    return max(tolerance, TOLERANCE[torch.bfloat16]) if options.cache_dtype == "int8" else tolerance
 
 
 @torch.inference_mode()
@@ -43,11 +47,10 @@ def paged_forward(
 
     `tolerance` is the trial's, for a model that rounds more coarsely than its dtype says.
     """
-    tolerance = tolerance or TOLERANCE[model.dtype]
+    tolerance = with_cache_rounding(tolerance or TOLERANCE[model.dtype], options)
     layout = probe(model)
     if options.cache_dtype == "int8":
         kernels = replace(kernels, cache_dtype=torch.int8)
-        tolerance = max(tolerance, _INT8_CACHE_TOLERANCE)
     kernels = with_working_attention(kernels, layout.layers, model.dtype, model.device)
 
     trial = Trial(model)

@@ -7,12 +7,14 @@ from raysponse.core.source.model_source import SHARD_INDEX, ModelSource
 GIB = 1 << 30
 REPLICA_BYTES = GIB  # Its libraries and activations.
 ROUNDED_SHARES = {None: 1, "int8": 0.55, "int4": 0.33}  # Of a file of 16 bits, in memory.
+INT8_VALUE_BYTES = 1.125  # With the scales of heads of 64.
 CONTEXT_STEP = 128  # No path has larger blocks.
 
 
 def expected_context(source: ModelSource, options: EngineOptions, host_bytes: int | None) -> int | None:
     """None where only a replica can tell. `host_bytes` is what a replica's node has free, if it runs on the CPU."""
-    token_bytes = token_values(source.config) * (4 if options.dtype == "float32" else 2)
+    value_bytes = INT8_VALUE_BYTES if options.cache_dtype == "int8" else 4 if options.dtype == "float32" else 2
+    token_bytes = token_values(source.config) * value_bytes
     if not token_bytes:
         return None
     if options.cache_gib:
