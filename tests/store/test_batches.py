@@ -1,4 +1,3 @@
-import codecs
 import json
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from raysponse.service.batches import answers, input_file, owner
 from raysponse.service.runs import runs
 from raysponse.service.tenants import sync
 from store.databases import sql
+from support.encoders import EMBEDDER
 from support.reciter import Reciter
 from support.scripted import scripted_server, wait_until
 
@@ -115,6 +115,16 @@ def test_chat_and_text_completions_run_behind_live_requests_too(server):
     assert results(server, batch.output_file_id)["a"]["response"]["body"]["object"] == "text_completion"
 
 
+def test_embeddings_are_those_of_their_route(server):
+    inputs = {"one": "Tide.", "two": ["Ebb.", "Flood."], "bad": ""}
+    lines = [line(id, "/v1/embeddings", model=EMBEDDER, input=texts) for id, texts in inputs.items()]
+    batch = wait_for(server, start(server, lines, "/v1/embeddings"))
+    assert (counts(batch), batch.usage.input_tokens) == (("completed", 3, 2, 1), 13)
+    [answered] = results(server, batch.output_file_id)["one"]["response"]["body"]["data"]
+    [live] = server.sdk.embeddings.create(model=EMBEDDER, input="Tide.").data
+    assert answered["embedding"] == pytest.approx(live.embedding, abs=1e-5)
+
+
 def test_a_busy_model_is_waited_for_and_every_job_is_marked(server, monkeypatch):
     jobs = []
 
@@ -213,10 +223,12 @@ def read(content, block_bytes):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \t\r\n"])
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-def test_lines_are_read_alike_however_they_were_saved_and_wherever_blocks_end(end, mark):
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{kind}") for kind in ("8", "16-le", "16-be"))]
+)
+def test_lines_are_read_alike_however_they_were_saved_and_wherever_blocks_end(end, mark, encoding):
     first = '{"custom_id": "é\u2028", "method": "post", "url": "/responses", "body": {"input": "🌊"}}'
-    content = mark + f"{first}{end}{end}".encode() + mark + b'{"custom_id": "b", "body": {}}'
+    content = (f"{mark}{first}{end}{end}{mark}" + '{"custom_id": "b", "body": {}}').encode(encoding)
     for block_bytes in (1, 2, 3, 50, 1000):
         assert read(content, block_bytes) == ([(1, "é\u2028", {"input": "🌊"}), (3, "b", {})], [])
 
@@ -225,7 +237,7 @@ def test_lines_are_read_alike_however_they_were_saved_and_wherever_blocks_end(en
     ("content", "cause"),
     [
         (b"\r\n", "no requests"),
-        (line("a").encode("utf-16"), "UTF-8"),
+        ("\ud83c".encode("utf-16", "surrogatepass") + b"\n\0", "UTF-8"),
         ('{"custom_id": "é", "body": {}}'.encode("cp1252"), "UTF-8"),
         ("\n".join(map(line, "abcd")).encode(), "may have 2 requests"),
     ],

@@ -61,7 +61,7 @@ class Answerer:
             response = _response(error.status, LineReply({"error": error.wire()}))
             return Answer(line.number, result_line(line.custom_id, response), Counter(failed=1))
         text = result_line(line.custom_id, _response(200, reply))
-        return Answer(line.number, text, Counter(asdict(reply.usage), completed=1))
+        return Answer(line.number, text, Counter(asdict(reply.usage) | {"completed": 1}))
 
     async def _ask(self, request: LineRequest) -> LineReply:
         """A model that is busy or away is waited for, until the batch expires."""

@@ -12,7 +12,26 @@ from raysponse.store.batches import Line
 
 MAX_LINES = 50_000
 MAX_PROBLEMS = 100
+MARK_BYTES = 2  # Of UTF-16's byte order mark.
 SHAPE = 'Each line should be one JSON object, like {"custom_id": ..., "method": "POST", "url": ..., "body": {...}}.'
+
+
+class _AsUtf8:
+    """Passes a file's blocks on, and converts those of UTF-16, which Windows PowerShell saves by default."""
+
+    def __init__(self) -> None:
+        self._start = b""
+        self._utf16 = codecs.getincrementaldecoder("utf-16")("surrogatepass")
+
+    def convert(self, block: bytes) -> bytes:
+        if len(self._start) < MARK_BYTES:
+            block = self._start + block
+            self._start = block[:MARK_BYTES]
+        if len(self._start) < MARK_BYTES:
+            return b""
+        if self._start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return self._utf16.decode(block).encode(errors="surrogatepass")  # Its line is then refused.
+        return block
 
 
 class InputReader:
@@ -26,6 +45,7 @@ class InputReader:
         self._numbers: dict[str, int] = {}  # By custom_id.
         self._models: set[str | None] = set()
         self._number = 0
+        self._as_utf8 = _AsUtf8()
         self._pending: list[bytes] = []  # The start of a line.
 
     @property
@@ -39,6 +59,7 @@ class InputReader:
 
     def feed(self, block: bytes) -> list[Line]:
         """The lines that this block completes."""
+        block = self._as_utf8.convert(block)
         end = max(block.rfind(b"\n"), block.rfind(b"\r", 0, -1)) + 1  # A last \r may be half of a line's end.
         if not end:
             self._pending.append(block)
