@@ -1,7 +1,8 @@
 """The whole application around a model that costs nothing, and speaks at a steady pace."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from ray import serve
 from tokenizers import Tokenizer
@@ -16,18 +17,33 @@ from raysponse.engine.interface import Capacity, Runner, Sampled, Span
 TOKENS_PER_S = 40
 
 
+@dataclass
+class DoneStep:
+    sampled: list[Sampled]
+
+    def draw(self, late: Collection[int] = ()) -> None:
+        pass
+
+    def result(self) -> list[Sampled]:
+        return self.sampled
+
+
 class PacedRunner:
+    media = None
+    drafter = None
+    pages = {}
     capacity = Capacity(block_size=32, block_count=1 << 15, step_tokens=8192, context_tokens=8192)
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._words = [Sampled(token) for token in tokenizer.encode(" the tide turns at noon").ids]
         self._due = 0.0
+        self.vocabulary_size = tokenizer.get_vocab_size()
 
-    def run(self, spans: Sequence[Span]) -> list[Sampled]:
+    def start(self, spans: Sequence[Span], after: DoneStep | None = None) -> DoneStep:
         if any(span.end > len(span.job.prompt) for span in spans):  # A prompt alone takes no time.
             self._due = max(self._due + 1 / TOKENS_PER_S, time.monotonic())
             time.sleep(max(0, self._due - time.monotonic()))
-        return [self._words[span.end % len(self._words)] for span in spans if span.samples]
+        return DoneStep([self._words[span.end % len(self._words)] for span in spans if span.samples])
 
     def release(self, key: int) -> None:
         pass

@@ -54,6 +54,7 @@ class ArrayPages:
 
 class Bench:
     drafter = None
+    media = None
 
     def __init__(self, kind, block_count=200, step_tokens=16, host_bytes=0, folder=None, **capabilities):
         self.capacity = Capacity(4, block_count, step_tokens, 4 * block_count, **kind | capabilities)

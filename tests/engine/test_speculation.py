@@ -58,6 +58,7 @@ class Bench:
     """Says what it said `PERIOD` tokens ago, but for a share of `slips`."""
 
     pages = {}
+    media = None
 
     def __init__(
         self, slips=0.1, block_count=200, step_tokens=64, speculate=True, wait_s=60, draft_slips=None, **capabilities

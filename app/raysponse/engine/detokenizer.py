@@ -1,6 +1,8 @@
 """One sequence's tokens as text, up to the first stop string or stop token in its answer."""
 
+import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -11,6 +13,48 @@ from raysponse.engine.interface import Sampled
 from raysponse.engine.reasoning import Phase, ReasoningTracker
 
 CONTEXT_TOKENS = 4  # Whether a token starts with a space can depend on those before it.
+# These decoders spell a token alike wherever it stands, but at the start of the text or inside a character.
+PLAIN_DECODERS = {"ByteLevel", "Metaspace", "Sequence", "Replace", "ByteFallback", "Fuse", "Strip"}
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class TokenTexts(dict[int, str]):
+    """The text of each token that is whole characters, and "" for any other. It fills as tokens are looked up."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        description = tokenizer.decoder.__getstate__().decode() if tokenizer.decoder else '"type":"None"'
+        self._is_plain = set(re.findall(r'"type":"(\w+)"', description)) <= PLAIN_DECODERS
+
+    def __missing__(self, token: int) -> str:
+        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        is_bytes = "\ufffd" in twice or BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or "")
+        self[token] = twice.removeprefix(once) if self._is_plain and not is_bytes else ""
+        return self[token]
+
+
+_token_texts = lru_cache(maxsize=4)(TokenTexts)
+
+
+class TextStream:
+    """The text that each further token completes. Most are looked up, which is ten times as fast as decoding."""
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._texts = _token_texts(tokenizer)
+        self._decoding: DecodeStream | None = DecodeStream(list(context), skip_special_tokens=False)
+        self._last_whole = 0
+
+    def step(self, token: int) -> str:
+        text = self._texts[token]
+        if text and self._decoding is None:
+            self._last_whole = token
+            return text
+        decoding = self._decoding or DecodeStream([self._last_whole], skip_special_tokens=False)
+        decoded = decoding.step(self._tokenizer, token) or ""
+        self._decoding = None if text and decoded else decoding
+        self._last_whole = token
+        return decoded
 
 
 class Detokenizer:
@@ -30,13 +74,12 @@ class Detokenizer:
         budget: Budget | None = None,
         calls: CallMarkup | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
         self._stop = stop
         self._stop_tokens = stop_tokens
         self._can_stop = bool(stop or stop_tokens)
         self._reasoning = ReasoningTracker(budget, tokenizer, prompt) if budget and self._can_stop else None
         self._calls = CallTracker(calls) if calls and self._can_stop else None
-        self._stream = DecodeStream(list(prompt[-CONTEXT_TOKENS:]), skip_special_tokens=False)
+        self._stream = TextStream(tokenizer, prompt[-CONTEXT_TOKENS:])
         self._held: list[Piece] = []
         self.stopped = False
         self.stop_string: str | None = None
@@ -46,11 +89,11 @@ class Detokenizer:
 
     def add(self, sampled: Sampled) -> list[Piece]:
         """The pieces that can leave now."""
+        if not self._can_stop:
+            return [Piece(self._stream.step(sampled.token), sampled.token, sampled.logprobs, sampled.mu)]
         was_answering = self._reasoning is None or self._reasoning.phase is Phase.ANSWER
         was_answering &= not (self._calls and self._calls.in_call)
         piece = Piece(self._decode(sampled.token), sampled.token, sampled.logprobs, sampled.mu)
-        if not self._can_stop:
-            return [piece]
         self._held.append(piece)
         text = self._held_text()
         if was_answering and sampled.token in self._stop_tokens:
@@ -78,7 +121,7 @@ class Detokenizer:
         return pieces
 
     def _decode(self, token: int) -> str:
-        text = self._stream.step(self._tokenizer, token) or ""
+        text = self._stream.step(token)
         was_reasoning = self._is_reasoning()
         if self._reasoning:
             self._reasoning.add(token, text)

@@ -97,10 +97,14 @@ class Span:
     @property
     def logit_count(self) -> int:
         """How many of its last positions need logits."""
+        if self.is_carried:
+            return 1
         return self.scored + (1 + self.draft_count if self.samples else 0)
 
     def draws(self) -> list["Span"]:
         """For each position that draws a token, the span that would have drawn it without draft tokens."""
+        if self.is_carried:
+            return [self]
         if not self.draft_count:
             return [self] if self.samples else []
         masks = [self.mask, *(self.draft_masks or [None] * self.draft_count)]
@@ -110,6 +114,8 @@ class Span:
 
 class ExtendedTokens(Sequence[int]):
     """A view of `known` as it is now, followed by `extra`. Nothing is copied, since `known` may be long."""
+
+    __slots__ = ("_extra", "_known", "_known_count")
 
     def __init__(self, known: Sequence[int], extra: list[int]) -> None:
         self._known = known
@@ -124,8 +130,10 @@ class ExtendedTokens(Sequence[int]):
     @overload
     def __getitem__(self, index: slice) -> list[int]: ...
     def __getitem__(self, index: int | slice) -> int | list[int]:
-        positions = range(len(self))[index]
         count = self._known_count
+        if index == slice(count, count + len(self._extra)):  # What a forward pass asks for.
+            return self._extra.copy()
+        positions = range(len(self))[index]
         if isinstance(positions, int):
             return self._known[positions] if positions < count else self._extra[positions - count]
         if positions.step != 1:

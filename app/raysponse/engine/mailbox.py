@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sized
-from contextlib import suppress
 
 from raysponse.core.job import Chunk
 
@@ -22,23 +21,21 @@ class Mailbox:
         self._chunk: Chunk | None = None
         self._error: Exception | None = None
         self._filled = asyncio.Event()
-        self._ended = asyncio.Event()
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the job's finish or its failure has been put."""
-        return self._ended.is_set()
+        self._due = asyncio.Event()
+        self.has_ended = False  # Whether the job's finish or its failure has been put.
 
     def put(self, output: Chunk | Exception) -> None:
         if isinstance(output, Exception):
             self._error = output
+            self._filled.set()
         elif self._chunk:
             self._chunk.absorb(output)
         else:
             self._chunk = output
-        self._filled.set()
+            self._filled.set()
         if isinstance(output, Exception) or output.finish:
-            self._ended.set()
+            self.has_ended = True
+            self._due.set()
 
     async def stream(self, streams: Sized) -> AsyncGenerator[Chunk, None]:
         """The chunks up to the finish, or a failure raised after them. `streams` are all that the engine serves."""
@@ -54,8 +51,14 @@ class Mailbox:
 
     async def _linger(self, seconds: float) -> None:
         """Lets tokens gather, unless the job ends sooner."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), seconds)
+        if self.has_ended:
+            return
+        self._due.clear()
+        timer = asyncio.get_running_loop().call_later(seconds, self._due.set)
+        try:
+            await self._due.wait()
+        finally:
+            timer.cancel()
 
     async def _take(self) -> Chunk:
         await self._filled.wait()

@@ -24,6 +24,7 @@ class OutputState:
         self.job = job
         self.constraint = constraint
         self.grammar = constraint.grammar if constraint else None
+        self.mask = constraint.mask if constraint else None
         self.max_length = min(len(job.prompt) + job.max_tokens, context_tokens)
         self.mu = job.mu
         self.cached_tokens: int | None = None  # Of the prompt. The engine sets it once it knows.
@@ -36,10 +37,6 @@ class OutputState:
         )
 
     @property
-    def mask(self) -> bytes | None:
-        return self.constraint.mask if self.constraint else None
-
-    @property
     def room(self) -> int:
         """How many more tokens it may write."""
         return self.max_length - len(self.tokens)
@@ -50,24 +47,28 @@ class OutputState:
 
     def append(self, sampled: Sampled) -> Chunk:
         """Takes the next token. Under a grammar this computes a mask, so it belongs on a GrammarPool."""
-        chunk = Chunk(cached_tokens=self.cached_tokens or 0)
+        job = self.job
+        token = sampled.token
+        chunk = Chunk([], self.cached_tokens or 0)
         if self._prompt_logprobs:
             chunk.prompt_logprobs = tuple(self._prompt_logprobs)
             self._prompt_logprobs = []
-        if not self.job.max_tokens:
+        if not job.max_tokens:
             return self._finish(chunk, "length")
-        self.tokens.append(sampled.token)
+        self.tokens.append(token)
         self.mu = sampled.mu
-        if sampled.token in self.job.end_tokens:
+        if token in job.end_tokens:
             self._finish(chunk, "stop")
-            chunk.pieces.append(Piece("", sampled.token))
+            chunk.pieces.append(Piece("", token))
             return chunk
-        chunk.pieces = self._shown(self._detokenizer.add(sampled))
+        pieces = self._detokenizer.add(sampled)
+        chunk.pieces = self._shown(pieces) if job.hidden_tokens else pieces
         if self._detokenizer.stopped:
             return self._finish(chunk, "stop")
         if self.constraint:
-            self.constraint.add(sampled.token)
-            if self.constraint.is_finished:
+            self.constraint.add(token)
+            self.mask = self.constraint.mask
+            if self.grammar and self.constraint.is_finished:
                 return self._finish(chunk, "stop")
         if len(self.tokens) >= self.max_length:
             return self._finish(chunk, "length")

@@ -37,6 +37,8 @@ class ReasoningTracker:
         self._header_end = self._tagged(_header_end(budget))
         self._answer_opener = self._tagged(_answer_opener(budget))
         self._seen = ""  # The latest text of this phase.
+        self._closes_by_marker = all(closer.startswith(TOKEN_TAG) for closer in self._closers)
+        self._awaits_marker = False  # Until one comes, tokens need only be counted.
         self.phase = Phase.REASONING if budget.is_open else Phase.START
         self.reasoning_tokens = 0  # With those that completed the opener and the closer.
         self.answer_length = 0  # How many of the output's last characters are the answer.
@@ -50,6 +52,9 @@ class ReasoningTracker:
 
     def add(self, token: int, text: str) -> None:
         is_marker = token in self._markers
+        if self._awaits_marker and not is_marker:
+            self.reasoning_tokens += 1
+            return
         self._seen += self._tagged(text) if is_marker else text
         if is_marker and self._header_end and self._markers[token] not in self._header_end:
             self._begin_header(text)
@@ -65,6 +70,7 @@ class ReasoningTracker:
         if self.phase is Phase.LAYOUT:
             self._read_layout()
         self._seen = self._seen[-WINDOW:]
+        self._awaits_marker = self.phase is Phase.REASONING and self._closes_by_marker and TOKEN_TAG not in self._seen
 
     def _read_prompt(self, prompt: Sequence[int], tokenizer: Tokenizer) -> None:
         """The prompt may end inside a header, or inside the body after it."""

@@ -14,11 +14,12 @@ from raysponse.engine.cache.manager import CacheManager
 from raysponse.engine.cache.tiers import Tiers
 from raysponse.engine.constraints import GrammarPool, Lane
 from raysponse.engine.interface import EngineStats, Runner, Sampled, Span
-from raysponse.engine.sequence import Sequence, Status
+from raysponse.engine.sequence import RUNNING, Sequence, Status
 from raysponse.engine.speculation import OVERLAP_GAIN, Allotment, DrafterPolicy, allot_drafts
 
 MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
 BATCH_STEP_SHARE = 8  # Batch jobs' prompts get one in so many of a step's tokens, so that an arrival waits little.
+CROWDED_SHARE = 0.75  # Of the free rows. A batch this large can't gain enough by drafts to forgo overlap.
 
 Outputs = dict[int, Chunk | ApiError]  # By key.
 
@@ -56,6 +57,7 @@ class Scheduler:
         self._capacity = capacity
         self._max_sequences = min(max_sequences, capacity.step_tokens, capacity.state_count or max_sequences)
         self._speculates = speculate and capacity.free_rows > 0
+        self._is_crowded = False
         self._drafting = runner.drafter and DrafterPolicy(runner.drafter, capacity.free_rows)
         self._drafted: dict[int, list[int]] = {}  # What the drafter guessed for the step that was planned last.
         self._grammars = grammars or GrammarPool()
@@ -71,7 +73,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         """Any thread may ask."""
         sequences = list(self.sequences.values())
-        running = sum(sequence.status is Status.RUNNING for sequence in sequences)
+        running = sum(sequence.status is RUNNING for sequence in sequences)
         backlog = sum(len(sequence.tokens) - 1 - sequence.placement.computed for sequence in sequences)
         backlog_steps = max(0, backlog / self._capacity.step_tokens)
         return EngineStats(running, len(sequences) - running, self.cache.usage, backlog_steps, self._preemptions)
@@ -79,8 +81,6 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.key] = sequence
         self._queue = None
-        if self._speculates:
-            sequence.start_proposing()
 
     def remove(self, key: int) -> None:
         sequence = self.sequences.pop(key, None)
@@ -105,8 +105,9 @@ class Scheduler:
 
     def plan(self) -> list[Span]:
         """The next step, while none runs. It is empty if every sequence that could run is sitting out."""
-        spans = self._plan(self._batch(), running=None)
-        if self._speculates:
+        batch = self._batch()
+        spans = self._plan(batch, running=None)
+        if self._may_speculate(batch):
             spans = self._add_drafts(spans)
         self.cache.flush()
         return spans
@@ -119,9 +120,9 @@ class Scheduler:
         batch = self._batch()
         if self._quarantined or any(span.draft_count for span in running):
             return []
-        if any(sequence.is_unbatched for sequence in batch):
+        if self._runner.media and any(sequence.is_unbatched for sequence in batch):
             return []
-        if self._speculates and self._allot_drafts(batch, len(batch)).counts:
+        if self._may_speculate(batch) and self._allot_drafts(batch, len(batch)).counts:
             return []
         spans = self._plan(batch, running)
         self.cache.flush()
@@ -132,13 +133,13 @@ class Scheduler:
         budget = self._capacity.step_tokens - sum(decoding)
         batch_budget = max(1, self._capacity.step_tokens // BATCH_STEP_SHARE)
         step = _Step(budget, MAX_SCORED_POSITIONS, batch_budget, is_ahead=running is not None)
-        for span in running or ():
-            if span.end - span.start > 1:
+        if running and not all(decoding):
+            for span in running:
                 self._note_underway(span, step)
         for sequence, is_decoding in zip(batch, decoding, strict=True):
-            if sequence.in_flight and sequence.output.unscored:
+            if sequence.output.unscored and sequence.in_flight:
                 continue  # What it scores next depends on what the running step delivers.
-            if is_decoding and sequence.status is Status.RUNNING:  # One before it may just have preempted it.
+            if is_decoding and sequence.status is RUNNING:  # One before it may just have preempted it.
                 has_room = self._plan_decode(sequence, step)
             else:
                 has_room = self._plan_prefill(sequence, step)
@@ -193,12 +194,14 @@ class Scheduler:
 
     def _plan_decode(self, sequence: Sequence, step: _Step) -> bool:
         """False if the cache has no room for it."""
-        is_carried = sequence.in_flight is not None and sequence.in_flight.end == len(sequence.tokens)
-        if is_carried and sequence.output.room <= 1:
+        length = len(sequence.tokens)
+        is_carried = sequence.in_flight is not None and sequence.in_flight.end == length
+        length += is_carried
+        if is_carried and length >= sequence.output.max_length:
             return True  # The running step draws its last token.
-        if not self._allocate(sequence, len(sequence.tokens) + is_carried, step):
+        if length > sequence.placement.reserved and not self._allocate(sequence, length, step):
             return False
-        step.spans.append(sequence.carried_span() if is_carried else sequence.span(len(sequence.tokens)))
+        step.spans.append(sequence.carried_span() if is_carried else sequence.span(length))
         return True
 
     def _plan_prefill(self, sequence: Sequence, step: _Step) -> bool:
@@ -207,7 +210,7 @@ class Scheduler:
         if budget <= 0 or (sequence.output.unscored and not step.scoring_budget):
             return True
         placement = sequence.placement
-        was_running = sequence.status is Status.RUNNING
+        was_running = sequence.status is RUNNING
         if not was_running and self.cache.is_worth_waiting(placement, sequence.first_logit_position, step.underway):
             return True
         # Room is made for all of its tokens, so that no prompt is begun that can't be finished.
@@ -244,7 +247,7 @@ class Scheduler:
     def _spend_leftover(self, step: _Step) -> None:
         """Long prompts get back the room that they left, if nothing else took it."""
         for index, span in enumerate(step.spans):
-            if span.samples:
+            if span.is_carried or span.samples:
                 continue
             sequence = self.sequences[span.key]
             extra = min(step.prefill_budget, self._next_stop(sequence) - span.end)
@@ -259,7 +262,7 @@ class Scheduler:
         if step.is_ahead:
             return False
         for victim in reversed(self._sorted_queue()):
-            held_pages = victim.status is Status.RUNNING
+            held_pages = victim.status is RUNNING
             self._preempt(victim)
             if victim is sequence:  # None behind it holds anything, so it is the one to wait.
                 break
@@ -268,17 +271,32 @@ class Scheduler:
         return False
 
     def _take_pages(self, sequence: Sequence, token_count: int) -> bool:
-        if sequence.status is Status.RUNNING:
+        if sequence.status is RUNNING:
             return self.cache.reserve(sequence.placement, token_count)
         if not self.cache.admit(sequence.placement, sequence.first_logit_position, token_count):
             return False
-        sequence.status = Status.RUNNING
+        sequence.status = RUNNING
         return True
 
     def _would_preempt(self, sequence: Sequence) -> bool:
         """Whether it, or one behind it, would lose its pages if it found no room."""
         queue = self._sorted_queue()
-        return any(each.status is Status.RUNNING for each in queue[queue.index(sequence) :])
+        return any(each.status is RUNNING for each in queue[queue.index(sequence) :])
+
+    def _may_speculate(self, batch: list[Sequence]) -> bool:
+        """Proposers cost time for every token, so a batch too large to gain by drafts on a GPU goes without."""
+        if not self._speculates:
+            return False
+        share = CROWDED_SHARE / 2 if self._is_crowded else CROWDED_SHARE
+        was_crowded = self._is_crowded
+        self._is_crowded = self._capacity.overlaps_steps and len(batch) > max(2, share * self._capacity.free_rows)
+        if self._is_crowded and not was_crowded:
+            for sequence in self.sequences.values():
+                sequence.proposer = None
+        if not self._is_crowded:
+            for sequence in batch:
+                sequence.start_proposing()
+        return not self._is_crowded
 
     def _add_drafts(self, spans: list[Span]) -> list[Span]:
         """Draft tokens get only the rows and the blocks that nothing else wants."""
@@ -354,8 +372,8 @@ class Scheduler:
         quick = []
         row = 0
         for span in spans:
-            rows = sampled[row : row + span.logit_count]
-            row += len(rows)
+            drawn = sampled[row : row + span.logit_count]
+            row += len(drawn)
             sequence = self.sequences.get(span.key)
             if sequence is None:
                 continue  # It ended after this step was started.
@@ -363,16 +381,16 @@ class Scheduler:
                 sequence.in_flight = None
             if sequence.holds_logits and span.is_carried:
                 continue  # Its mask was late, so it drew nothing.
-            drawn = self._record(sequence, span, rows)
+            self.cache.advance(sequence.placement, span.end - span.draft_count)
+            if not span.is_carried:
+                drawn = self._record(sequence, span, drawn)
             if not drawn:
                 continue
-            if self._drafting and span.key in self._drafted:
-                self._drafting.learn(self._drafted[span.key], [one.token for one in drawn])
-            accept = partial(sequence.accept, span, drawn)
             grammar = sequence.output.grammar
             if grammar is None:
-                outputs[span.key] = self._settle(sequence, accept)
+                outputs[span.key] = self._settle(sequence, sequence.accept, span, drawn)
                 continue
+            accept = partial(sequence.accept, span, drawn)
             lane = Lane.of(grammar)
             self._sitting_out[span.key] = self._grammars.submit(span.job.tenant, lane, accept)
             if lane is Lane.QUICK:
@@ -388,24 +406,25 @@ class Scheduler:
         return self._collect_masks()
 
     def _record(self, sequence: Sequence, span: Span, rows: list[Sampled]) -> list[Sampled]:
-        """Notes what the step computed, and returns its draws."""
-        self.cache.advance(sequence.placement, span.end - span.draft_count)
+        """Notes what the step scored and verified, and returns its draws."""
         if span.scored:
             sequence.output.add_prompt_logprobs([row.logprobs for row in rows[: span.scored] if row.logprobs])
             rows = rows[span.scored :]
         if rows and span.key in self._quarantined:
             self._quarantined.remove(span.key)
             self._queue = None
+        if self._drafting and span.key in self._drafted:
+            self._drafting.learn(self._drafted[span.key], [row.token for row in rows])
         return rows
 
     def _collect_masks(self) -> Outputs:
         ready = [key for key, future in self._sitting_out.items() if future.done()]
         return {key: self._settle(self.sequences[key], self._sitting_out.pop(key).result) for key in ready}
 
-    def _settle(self, sequence: Sequence, accept: Callable[[], Chunk]) -> Chunk | ApiError:
+    def _settle(self, sequence: Sequence, accept: Callable[..., Chunk], *arguments: object) -> Chunk | ApiError:
         """Acts on what `accept` made of a sequence's draws. A failure ends that sequence alone."""
         try:
-            chunk = accept()
+            chunk = accept(*arguments)
         except Exception as error:
             self.remove(sequence.key)
             if isinstance(error, ApiError):
@@ -414,7 +433,7 @@ class Scheduler:
             return server_error("The model failed.")
         # Draft tokens that were right are in the cache already, and so is a token whose mask was late.
         verified = len(sequence.tokens) - (not sequence.holds_logits)
-        if verified > sequence.placement.computed and sequence.status is Status.RUNNING:
+        if verified > sequence.placement.computed and sequence.status is RUNNING:
             self.cache.advance(sequence.placement, verified)
         if chunk.finish:
             self.remove(sequence.key)
@@ -426,7 +445,7 @@ class Scheduler:
         return self.cache.reserve(sequence.placement, len(sequence.tokens) + extra_tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._preemptions += sequence.status is Status.RUNNING
+        self._preemptions += sequence.status is RUNNING
         self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
@@ -434,5 +453,5 @@ class Scheduler:
         self._runner.release(sequence.key)
         sequence.in_flight = None
         sequence.holds_logits = False
-        if sequence.status is Status.RUNNING:
+        if sequence.status is RUNNING:
             sequence.status = Status.PREEMPTED

@@ -20,6 +20,9 @@ class Status(Enum):
     FINISHED = auto()
 
 
+RUNNING = Status.RUNNING  # Looking a member up is slow, and a step does so for every sequence.
+
+
 class Sequence:
     """Joins a job's output to its placement, and turns the two into spans for the runner."""
 
@@ -48,7 +51,7 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether all that it needs next is one draw."""
         computed = self.in_flight.end if self.in_flight else self.placement.computed
-        return self.status is Status.RUNNING and computed >= len(self.tokens) - 1
+        return self.status is RUNNING and computed >= len(self.tokens) - 1
 
     @property
     def first_logit_position(self) -> int:
@@ -62,7 +65,7 @@ class Sequence:
 
     def start_proposing(self) -> None:
         # Each of Mirostat's draws needs the outcome of the one before.
-        if self.output.room > 1 and not (self.job.sampling.mirostat_mode or self.is_unbatched):
+        if self.output.room > 1 and not (self.proposer or self.job.sampling.mirostat_mode or self.is_unbatched):
             self.proposer = NgramProposer(self.tokens, self.output.max_length)
 
     @property
@@ -117,6 +120,8 @@ class Sequence:
         It leaves the placement alone, so it can run on another thread while the scheduler preempts the sequence.
         """
         chunk = self._append(drawn[0])
+        if not span.draft_count:
+            return chunk
         for sampled, mask in zip(drawn[1:], span.draft_masks, strict=True):
             was_draft_right = span.tokens[len(self.tokens) - 1] == self.tokens[-1]
             if chunk.finish or not was_draft_right or mask != self.output.mask:
@@ -126,6 +131,7 @@ class Sequence:
 
     def _append(self, sampled: Sampled) -> Chunk:
         chunk = self.output.append(sampled)
-        if self.proposer:
-            self.proposer.advance()
+        proposer = self.proposer  # The engine's thread may drop it meanwhile.
+        if proposer:
+            proposer.advance()
         return chunk

@@ -155,6 +155,8 @@ class CacheManager:
             return False
         if missing > 0:
             placement.block_table += [self._blocks.allocate() for _ in range(missing)]
+        table = placement.window_table if self._capacity.window_tokens else placement.block_table
+        placement.reserved = len(table) * self._block_size
         return True
 
     def _reserve_window(self, placement: Placement, token_count: int) -> bool:
@@ -277,6 +279,7 @@ class CacheManager:
         placement.new_snapshots = []
         placement.output_snapshot = None
         placement.computed = 0
+        placement.reserved = 0
 
     # The tiers
 

@@ -24,6 +24,7 @@ class Placement:
     def __init__(self, job: Job, tokens: list[int], block_size: int, media: Sequence[PlacedMedium]) -> None:
         self.block_table: list[int] = []
         self.computed = 0  # The positions whose keys and values are in those blocks.
+        self.reserved = 0  # The positions that it has room for.
         self.window_table: list[int] = []
         self.window_start = 0  # The entries before this one have been given back.
         self.state = 0
