@@ -15,6 +15,7 @@ from raysponse.core.tasks import keep_alive
 from raysponse.engine.admission import Admission
 from raysponse.engine.engine import Engine
 from raysponse.engine.interface import EngineStats, Runner
+from raysponse.engine.tier_setup import open_tiers
 
 from .config.devices import within_reservation
 from .config.placement import Placement
@@ -71,7 +72,9 @@ class ModelReplica:
     ) -> AnyEngine:
         runner = await asyncio.to_thread(self.load, source, options)
         PROGRESS.begin("loading its tokenizer")
-        return Engine(runner, source.load_tokenizer(), options.max_sequences, speculate=options.speculate)
+        tokenizer = source.load_tokenizer()
+        tiers = await open_tiers(runner, tokenizer, options, _weights_id(source))
+        return Engine(runner, tokenizer, options.max_sequences, speculate=options.speculate, tiers=tiers)
 
     def load(self, source: ModelSource, options: EngineOptions) -> Runner:
         from raysponse.backend.load import load_runner  # Only this deployment may pay for torch.
@@ -127,3 +130,12 @@ class ModelReplica:
     def _check_engine(self) -> None:
         if not self._engine.is_healthy(self._stuck_after_s):
             raise ReplicaLost("The engine has stopped, or is stuck in one step.")
+
+
+def _weights_id(source: ModelSource) -> str:
+    """A fingerprint reads only samples of the weights, so a folder's files count as new whenever they are written."""
+    if source.commit and not source.adapter:
+        return f"{source.commit}:{source.fingerprint}:{source.description_fingerprint}"
+    files = source.weight_files + (sorted(source.adapter.glob("*.safetensors")) if source.adapter else [])
+    written = [file.stat().st_mtime_ns for file in files]
+    return f"{written}:{source.fingerprint}:{source.description_fingerprint}"

@@ -77,6 +77,9 @@ class ModelConfig(StageConfig):
     threads: PositiveInt | None = None
     cache_gib: PositiveFloat | None = None
     cache_dtype: Literal["auto", "int8"] = "auto"
+    host_cache_gib: NonNegativeFloat | None = None
+    cache_folder: str | None = None
+    cache_folder_gib: PositiveFloat = 20
     context_tokens: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
     max_sequences: PositiveInt = 256
@@ -84,6 +87,12 @@ class ModelConfig(StageConfig):
     media_tokens: PositiveInt = MEDIA_TOKENS
     max_waiting: NonNegativeInt = 256
     stuck_after_s: PositiveFloat = 300
+
+    @model_validator(mode="after")
+    def _folder_has_host_cache(self) -> Self:
+        if self.cache_folder and self.host_cache_gib == 0:
+            raise ValueError("`cache_folder` is read through host memory, so `host_cache_gib` can't be 0")
+        return self
 
     @property
     def is_encoder(self) -> bool:
@@ -107,7 +116,10 @@ class ModelConfig(StageConfig):
 
     @property
     def engine_options(self) -> EngineOptions:
-        return EngineOptions(**self.model_dump(include={field.name for field in fields(EngineOptions)}))
+        options = self.model_dump(include={field.name for field in fields(EngineOptions)})
+        if self.cache_folder:  # Models may be given the same one, and each keeps to its own size.
+            options["cache_folder"] = str(PurePath(self.cache_folder, self.deployment_name))
+        return EngineOptions(**options)
 
 
 class MediaConfig(Section):

@@ -72,6 +72,9 @@ def _check_vllm(model: "ModelConfig") -> None:
         raise ValueError("vLLM can't honour `cache_dtype`; set `vllm_args.kv_cache_dtype`")
     if model.draft not in ("auto", "none"):
         raise ValueError("vLLM can't honour `draft`")
+    for key in ("host_cache_gib", "cache_folder"):
+        if getattr(model, key):
+            raise ValueError(f"vLLM can't honour `{key}`; set `vllm_args.kv_transfer_config`")
     if model.threads:
         raise ValueError("vLLM can't honour `threads`; set the variable VLLM_CPU_OMP_THREADS_BIND")
     complaint = unsupported_default(model, model.defaults)

@@ -1,5 +1,6 @@
 """A prefix that is reused, from the device or from a tier below it, gives the logits that computing it would."""
 
+import asyncio
 import random
 from dataclasses import replace
 
@@ -17,9 +18,10 @@ from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job, Sampling
 from raysponse.engine.cache.folder import PageFolder
 from raysponse.engine.cache.tiers import Tiers
-from raysponse.engine.engine import Stepper
+from raysponse.engine.engine import Engine, Stepper
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
+from raysponse.engine.tier_setup import open_tiers
 
 OPTIONS = EngineOptions(cache_gib=0.01, max_sequences=2, threads=1)
 TOKENIZER = Tokenizer(WordLevel({f"t{token}": token for token in range(1000)}, "t0"))
@@ -83,3 +85,23 @@ def test_on_the_fused_path(name, tmp_path):
     model_type, changes = fused_models.MODELS[name]
     fused_models.random_model(fused_models.configure(model_type, **changes)).save_pretrained(tmp_path / "model")
     assert_reuse_changes_nothing(lambda: fused_models.load(tmp_path / "model", OPTIONS), tmp_path / "pages")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_a_folder_serves_only_replicas_that_would_compute_the_same_pages(model_type, tmp_path):
+    options = replace(OPTIONS, cache_folder=str(tmp_path))
+    model = tiny_model(model_type, **HYBRID.get(model_type, {}))
+
+    async def wakes_with_prefix(weights_id="first"):
+        runner = ModelRunner(paged_forward(model, options), 1)
+        engine = Engine(runner, TOKENIZER, 2, tiers=await open_tiers(runner, TOKENIZER, options, weights_id))
+        messages = [message async for message in engine.generate(Job(PROMPT, 1, is_stored=True))]
+        engine.close()
+        return messages[-1].cached_tokens > 0
+
+    assert not asyncio.run(wakes_with_prefix())
+    assert asyncio.run(wakes_with_prefix())
+    assert not asyncio.run(wakes_with_prefix("second"))
+    with torch.no_grad():
+        model.get_input_embeddings().weight[5] += 1
+    assert not asyncio.run(wakes_with_prefix())

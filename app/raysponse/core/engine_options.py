@@ -19,6 +19,9 @@ class EngineOptions:
     threads: int | None = None
     cache_gib: float | None = None
     cache_dtype: Literal["auto", "int8"] = "auto"
+    host_cache_gib: float | None = None  # For the prefixes that the device's cache evicts.
+    cache_folder: str | None = None
+    cache_folder_gib: float = 20
     context_tokens: int | None = None
     step_tokens: int | None = None  # The most tokens in one forward pass.
     max_sequences: int = 256  # The most requests in one batch.

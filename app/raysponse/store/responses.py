@@ -42,7 +42,7 @@ class Origin:
     conversation_end: int | None = None
 
 
-async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> None:
+async def create(db: AsyncConnection, origin: Origin, response: JsonDict, outline: JsonDict | None = None) -> None:
     row = {
         "id": response["id"],
         "tenant": origin.tenant,
@@ -53,6 +53,7 @@ async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> Non
         "conversation_end": origin.conversation_end,
         "body": response | {"output": []},
         "app_id": app_id_of(db),
+        "prompt_outline": outline,
     }
     parent_id = await db.scalar(CREATE, row)
     history = await asyncio.to_thread(origin.history) if origin.parent_id and not parent_id else []
@@ -60,10 +61,11 @@ async def create(db: AsyncConnection, origin: Origin, response: JsonDict) -> Non
     await items.add(db, origin.tenant, response["id"], 0, ((part, item) for part in parts for item in parts[part]))
 
 
-async def complete(db: AsyncConnection, tenant: str, response: JsonDict) -> None:
+async def complete(db: AsyncConnection, tenant: str, response: JsonDict, outline: JsonDict | None = None) -> None:
     """Give a response that was created unfinished its end, unless it has been deleted since."""
     id = response["id"]
-    changed = await db.execute(update(responses).where(_is(tenant, id)).values(body=response | {"output": []}))
+    values = {"body": response | {"output": []}, "prompt_outline": outline}
+    changed = await db.execute(update(responses).where(_is(tenant, id)).values(values))
     if changed.rowcount:
         count = await db.scalar(select(func.count()).where(schema.items.c.owner_id == id))
         await items.add(db, tenant, id, count or 0, (("output", item) for item in response["output"]))
@@ -71,6 +73,12 @@ async def complete(db: AsyncConnection, tenant: str, response: JsonDict) -> None
 
 async def get(db: AsyncConnection, tenant: str, id: str) -> JsonDict:
     return await _body(db, tenant, id) | {"output": await items.of(db, id, schema.items.c.part == "output")}
+
+
+async def prompt_outline(db: AsyncConnection, tenant: str, id: str) -> JsonDict | None:
+    """None if there is no such response, and empty if it has no outline."""
+    row = (await db.execute(select(responses.c.prompt_outline).where(_is(tenant, id)))).first()
+    return None if row is None else row.prompt_outline or {}
 
 
 async def input_page(db: AsyncConnection, tenant: str, id: str, wanted: PageQuery) -> Page:
@@ -106,7 +114,7 @@ async def chain_items(db: AsyncConnection, tenant: str, id: str) -> list[str]:
 async def remove(db: AsyncConnection, tenant: str, id: str) -> None:
     """Delete a response. Its items stay for as long as a later response continues from them."""
     mark_as_deleting(db)
-    deleted = await db.execute(update(responses).where(_is(tenant, id)).values(body=None))
+    deleted = await db.execute(update(responses).where(_is(tenant, id)).values(body=None, prompt_outline=None))
     if not deleted.rowcount:
         raise not_found("response", id)
     while id:

@@ -67,6 +67,7 @@ responses = Table(
     Column("conversation_end", Integer),  # The conversation's items before this position were its history.
     Column("body", Document),  # Less its output. NULL once deleted, while later responses still need its items.
     Column("app_id", Key),  # Its writer. NULL where that wrote format 1.
+    Column("prompt_outline", Document),  # For the prompt cache's diagnostics. NULL until it has finished.
     Index("ix_responses_app", "app_id", "created_at"),
 )
 conversations = Table(

@@ -64,6 +64,13 @@ class ContextManagement(Wire):
     compact_threshold: PositiveInt = sys.maxsize  # The model's context then decides.
 
 
+class PromptCacheOptions(Wire):
+    """`mode` and `ttl` are reported as ignored: every prefix is kept, for as long as there is room."""
+
+    prewarm: bool = False
+    comparison_response_id: Name | None = None
+
+
 class ResponsesBody(DialogueBody):
     input: Annotated[
         list[Item], AfterValidator(_link_builtin_results), BeforeValidator(_as_items), BeforeValidator(locate)
@@ -82,6 +89,7 @@ class ResponsesBody(DialogueBody):
     safety_identifier: Name | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     context_management: list[ContextManagement] = []
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
 
     @classmethod
     def normalize(cls, data: JsonDict) -> JsonDict:
@@ -118,8 +126,11 @@ class ResponsesBody(DialogueBody):
             truncates=self.truncation == "auto",
             compact_threshold=min((entry.compact_threshold for entry in self.context_management), default=None),
             only_compacts=len(items) < len(self.input),
+            only_warms_up=self.prompt_cache_options.prewarm,
+            awaits_warm_up=self.prompt_cache_options.prewarm,
             tenant=tenant,
             cache_key=self.prompt_cache_key,
+            compared_response_id=self.prompt_cache_options.comparison_response_id,
             store=self.store,
             background=self.background,
             previous_response_id=self.previous_response_id,

@@ -92,7 +92,9 @@ class Connection:
         request.is_running = True
         try:
             body = await self._service.off_loop(self._tenant, read, CreateEvent, event)
-            turn = replace(body.turn(self._tenant), only_warms_up=not body.generate)
+            turn = body.turn(self._tenant)
+            if not body.generate:
+                turn = replace(turn, only_warms_up=True)
             successor = await self._answer(turn, request)
         except Exception as error:
             self._forget_unstored(event.get("previous_response_id"))
@@ -130,7 +132,7 @@ class Connection:
             if parent:
                 await self._send(parent.give_back(steers, explained.message))
             raise explained from None
-        if turn.only_warms_up:
+        if turn.only_warms_up and not turn.awaits_warm_up:
             if self._warming:
                 self._warming.cancel()
             self._warming = self._tasks.create_task(reply.warm_cache())

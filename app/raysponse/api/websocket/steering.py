@@ -114,6 +114,7 @@ class Exchange:
             previous_response_id=self.id,
             only_compacts=False,
             only_warms_up=False,
+            awaits_warm_up=False,
             arrived=time.monotonic(),
         )
 

@@ -53,10 +53,12 @@ class Turn:
     only_compacts: bool = False
     only_scores: bool = False
     only_warms_up: bool = False  # It is kept, so that the next turn finds its prompt in the prefix cache.
+    awaits_warm_up: bool = False  # It then ends only when the model has read the prompt.
 
     # State.
     tenant: str = ""
     cache_key: str | None = None
+    compared_response_id: str | None = None  # Asks why this prompt missed that one's in the prefix cache.
     store: bool = False
     background: bool = False
     is_batch: bool = False  # A line of a batch, which takes only spare capacity.
@@ -74,6 +76,7 @@ class LoadedTurn:
     seed: int  # Drawn at random, for a turn whose settings give none.
     history: list[Item] = field(default_factory=list)  # Of its previous response or its conversation.
     conversation_end: int | None = None  # How far the conversation had come.
+    compared_outline: JsonDict | None = None  # Of the compared response's prompt, if that response was found.
     server_tools: list[Namespace] = field(default_factory=list)  # As the model is shown them.
 
     @property

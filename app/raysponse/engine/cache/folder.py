@@ -29,13 +29,13 @@ class PageFolder:
 
     def __init__(self, path: Path, limit_bytes: int, model_identity: bytes) -> None:
         """`model_identity` must differ wherever the same tokens would give other pages."""
-        self._path = path
+        self._path = path.expanduser()
         self._limit_bytes = limit_bytes
         self._identity = model_identity
         self._has_warned = False
         try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path).close()
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._path).close()
             self._room_bytes = self._trim()
         except OSError as error:
             raise StartupError(f"cache_folder can't be written: {error}") from None

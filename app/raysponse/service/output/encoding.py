@@ -4,11 +4,12 @@ Other protocols keep their encoders in `api`. This one is here because it is als
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
 from pydantic_core import from_json
 
 from raysponse.core.errors import ApiError
-from raysponse.core.wire import JsonDict
+from raysponse.core.wire import JsonDict, without_nulls
 from raysponse.service.output.events import (
     CallItem,
     Event,
@@ -106,6 +107,8 @@ def encode_response(started: Started, finished: Finished) -> JsonDict:
     outcome = finished.outcome
     response = _response(started, STATUSES[outcome.finish], [encode_item(item) for item in outcome.output])
     response["usage"] = encode_usage(outcome.usage)
+    if outcome.cache_diagnosis:
+        response["prompt_cache_diagnostics"] = without_nulls(asdict(outcome.cache_diagnosis))
     if outcome.error:
         return as_failed(response, outcome.error)
     if outcome.finish == "stop":

@@ -83,6 +83,16 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class CacheDiagnosis:
+    """Whether a prompt found that of an earlier response in the prefix cache. Only a miss has the other fields."""
+
+    type: Literal["cache_hit", "cache_miss", "comparison_response_not_found", "unavailable"]
+    reason: str | None = None
+    cache_missed_tokens: int | None = None
+    comparison_reusable_tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class Outcome:
     """How a reply ended, and all that it holds."""
 
@@ -91,6 +101,7 @@ class Outcome:
     usage: Usage
     stop_string: str | None = None  # The one that ended it.
     error: ApiError | None = None
+    cache_diagnosis: CacheDiagnosis | None = None
 
 
 @dataclass(frozen=True)

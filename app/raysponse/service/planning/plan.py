@@ -182,6 +182,8 @@ def _job(rendered: Rendered, constraints: ConstraintSpec) -> Job:
         scores_prompt=turn.scores_prompt or turn.only_scores,
         media=rendered.prompt.media,
         adapter=model.adapter,
+        is_batch=turn.is_batch,
+        is_stored=turn.store,
         cache_key=hashlib.blake2b(cache_key.encode(), digest_size=16).hexdigest() if cache_key else "",
         fingerprint=model.fingerprint,
         context_tokens=model.context_tokens,

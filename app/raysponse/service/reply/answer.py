@@ -9,13 +9,24 @@ from functools import partial
 from raysponse.core.errors import ApiError, server_error, unavailable
 from raysponse.core.job import Accepted, Chunk, Finish, Job
 from raysponse.core.request.turn import LoadedTurn
+from raysponse.core.wire import JsonDict
 from raysponse.service.models.failover import FailoverStream
 from raysponse.service.models.parser_client import ParserClient
 from raysponse.service.models.served_model import ModelChanged, ServedModel
 from raysponse.service.output.builder import ResponseBuilder
 from raysponse.service.output.encoding import encode_item
-from raysponse.service.output.events import Event, Interruption, ItemAdded, Outcome, PromptScored, ServerItem, Usage
+from raysponse.service.output.events import (
+    CacheDiagnosis,
+    Event,
+    Interruption,
+    ItemAdded,
+    Outcome,
+    PromptScored,
+    ServerItem,
+    Usage,
+)
 from raysponse.service.output.reasoning_format import ReasoningFormat
+from raysponse.service.planning.cache_diagnosis import diagnose, outline_of
 from raysponse.service.planning.compaction import PendingCompaction
 from raysponse.service.planning.plan import Plan, Planner
 from raysponse.service.planning.summary import Summary
@@ -105,13 +116,33 @@ class Answer:
             if self._tools.has_called:  # A retry would make the calls again. SDKs retry any 500.
                 error = ApiError(error.message, error.param, error.code, 424, should_retry=False)
             return Outcome("error", output, self.usage, error=error)
+        diagnosis = self._diagnose_cache()
         if self._finish == "length":
-            return Outcome(self._cancellation.reason or "length", output, self.usage)
+            return Outcome(self._cancellation.reason or "length", output, self.usage, cache_diagnosis=diagnosis)
         stop_string = self._generations[-1].stop_string if self._generations else None
-        return Outcome("stop", output, self.usage, stop_string)
+        return Outcome("stop", output, self.usage, stop_string, cache_diagnosis=diagnosis)
+
+    def prompt_outline(self) -> JsonDict | None:
+        """Of the first prompt that the model read, which is the one that the client's next prompt begins with."""
+        if not self._generations:
+            return None
+        first = self._generations[0]
+        return outline_of(first.plan, first.usage)
+
+    def _diagnose_cache(self) -> CacheDiagnosis | None:
+        if not self._loaded.turn.compared_response_id:
+            return None
+        if not self._generations:
+            return CacheDiagnosis("unavailable")
+        first = self._generations[0]
+        return diagnose(first.plan, first.usage, self._loaded.compared_outline)
 
     async def _work(self) -> EventBatches:
         if self._loaded.turn.only_warms_up:
+            if self._loaded.turn.awaits_warm_up:
+                async with aclosing(self._warm_up()) as batches:
+                    async for events in batches:
+                        yield events
             return
         if self.plan.compaction:
             yield []
@@ -132,6 +163,15 @@ class Answer:
             if self._finish == "length" or not has_calls or self._tools.awaits_client:
                 return
         self._finish = "length"
+
+    async def _warm_up(self) -> EventBatches:
+        """The model reads the prompt. The one token that it must then write is neither shown nor counted."""
+        generation = self._generation(replace(self.plan, job=replace(self.plan.job, max_tokens=1)), Journal())
+        self._generations = [generation]
+        async with aclosing(generation.deltas()) as batches:
+            async for _ in batches:
+                generation.usage = Usage(generation.usage.input_tokens, generation.usage.cached_tokens)
+                yield []
 
     async def _compact(self, compaction: PendingCompaction) -> list[Event]:
         """Its item appears only once it is whole, since a client may drop all that precedes it."""

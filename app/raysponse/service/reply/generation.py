@@ -35,7 +35,7 @@ class Generation:
         self.stop_string: str | None = None
         self.prompt_logprobs: tuple[TokenLogprob, ...] = ()
         self.aligner = None if plan.job.top_logprobs is None else LogprobAligner(plan.model.grammars.token_bytes)
-        self._plan = plan
+        self.plan = plan
         self._job = plan.job
         self._send = send
         self._parser = parser
@@ -86,14 +86,14 @@ class Generation:
         return opening + deltas
 
     def _replay(self) -> list[Delta]:
-        replay_model_change(self._journal, self._plan.model)
+        replay_model_change(self._journal, self.plan.model)
         recorded = self._journal.replay("job")
         if recorded:  # It stands, whatever a change of defaults or of the date has since done to the plan.
             job, self.usage.input_tokens = recorded
-            self._job = replace(JOB.validate_python(job), media=self._plan.job.media)
+            self._job = replace(JOB.validate_python(job), media=self.plan.job.media)
             return []
         recorded = self._journal.replay("chunk")
-        if recorded is None or self._job.fingerprint != self._plan.job.fingerprint:
+        if recorded is None or self._job.fingerprint != self.plan.job.fingerprint:
             raise unavailable("The model was replaced while it wrote this reply.")
         chunk = CHUNK.validate_python(recorded)
         deltas = self._parse_prefill() + self._state.feed(chunk.pieces, chunk.finish)
@@ -105,10 +105,10 @@ class Generation:
 
     def _parse_prefill(self) -> list[Delta]:
         """The prefill goes before the first chunk, as if the model had written it."""
-        prefill = self._plan.prompt.prefill
+        prefill = self.plan.prompt.prefill
         if self._has_output or not prefill:
             return []
-        if not self._plan.turn.repeats_prefill:
+        if not self.plan.turn.repeats_prefill:
             continuation = Continuation(self._state)
             self._state = continuation
             return continuation.begin(prefill)
@@ -119,7 +119,7 @@ class Generation:
     def _count(self, chunk: Chunk) -> None:
         if not self._has_output:  # A later replica's count says nothing of what the prompt cost.
             self.usage.cached_tokens = min(chunk.cached_tokens, self.usage.input_tokens)
-            if self.aligner and self._plan.turn.scores_prompt:
+            if self.aligner and self.plan.turn.scores_prompt:
                 self.prompt_logprobs = self.aligner.of_prompt(self._job.prompt, chunk.prompt_logprobs)
         self._has_output = True
         if self.aligner:

@@ -43,6 +43,9 @@ class Loader:
 
     async def configure(self, loaded: LoadedTurn, journal: Journal) -> tuple[LoadedTurn, list[ServerTool]]:
         """Applies the history's configuration updates, and opens the server tools that the turn then has."""
+        if loaded.turn.compared_response_id:
+            outline = await self.item_store.prompt_outline(loaded.turn.tenant, loaded.turn.compared_response_id)
+            loaded = replace(loaded, compared_outline=outline)
         loaded = replace(loaded, turn=with_updates(loaded.turn, loaded.all_items))
         opened = [await open_mcp_tool(loaded, self.mcp, journal)]  # A new kind of server tool is added here.
         tools: list[ServerTool] = [tool for tool in opened if tool]

@@ -255,5 +255,6 @@ class Reply:
         write = None
         if self.writer.has_work:
             response = encode_response(self._started, finished)
-            write = partial(self.writer.finish, response=response, is_created=self._journal.is_durable)
+            outline = self._answer.prompt_outline() if self.turn.store else None
+            write = partial(self.writer.finish, response=response, outline=outline, is_created=self._journal.is_durable)
         await self._journal.commit(self._context.database, finished, write)

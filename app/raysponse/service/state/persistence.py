@@ -82,6 +82,9 @@ class ItemStore:
             raise ApiError(f"There is no stored item {min(missing)[:200]!r}.", "input", "not_found", 404)
         return [by_id[item.id] if isinstance(item, Reference) else item for item in items]
 
+    async def prompt_outline(self, tenant: str, response_id: str) -> JsonDict | None:
+        return await self._database.read(responses.prompt_outline, tenant, response_id)
+
     async def as_stored(self, tenant: str, items: list[Item]) -> list[JsonDict]:
         return await self._pool.run(tenant, to_stored, await self.dereference(tenant, items))
 
@@ -123,19 +126,21 @@ class TurnWriter:
     def has_work(self) -> bool:
         return self._turn.store or bool(self._turn.conversation_id)
 
-    async def create(self, db: AsyncConnection, response: JsonDict) -> None:
+    async def create(self, db: AsyncConnection, response: JsonDict, outline: JsonDict | None = None) -> None:
         turn = self._turn
         if turn.store:
             history = partial(to_stored, self._loaded.history)
             links = turn.previous_response_id, turn.conversation_id, self._loaded.conversation_end
-            await responses.create(db, responses.Origin(turn.tenant, self.input, history, *links), response)
+            await responses.create(db, responses.Origin(turn.tenant, self.input, history, *links), response, outline)
 
-    async def finish(self, db: AsyncConnection, response: JsonDict, *, is_created: bool) -> None:
+    async def finish(
+        self, db: AsyncConnection, response: JsonDict, outline: JsonDict | None, *, is_created: bool
+    ) -> None:
         turn = self._turn
         if not is_created:
-            await self.create(db, response)
+            await self.create(db, response, outline)
         elif turn.store:
-            await responses.complete(db, turn.tenant, response)
+            await responses.complete(db, turn.tenant, response, outline)
         if turn.conversation_id and response["status"] in ("completed", "incomplete"):
             items = self.input + response["output"]
             await conversations.append(db, turn.tenant, turn.conversation_id, items, response["id"])

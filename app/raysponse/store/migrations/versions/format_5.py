@@ -1,4 +1,4 @@
-"""Format 5: files, vector stores and batches."""
+"""Format 5: files, vector stores, batches, and the outlines of prompts."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text
@@ -11,6 +11,7 @@ def upgrade() -> None:
     _add_files()
     _add_vector_stores()
     _add_batches()
+    op.add_column("responses", Column("prompt_outline", Text))
 
 
 def _add_files() -> None:
