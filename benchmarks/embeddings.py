@@ -90,6 +90,6 @@ async def main(options):
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
 parser.add_argument("--url")
-parser.add_argument("--texts", type=int, default=1024)
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--texts", type=int, default=512)
+parser.add_argument("--rounds", type=int, default=2)
 asyncio.run(main(parser.parse_args()))

@@ -12,6 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, normalizers
 
+from raysponse.backend.encoder.onednn import linear_layers, suits_onednn, use_onednn
 from raysponse.backend.encoder.pooling import Pooler
 from raysponse.backend.load import choose_device, choose_dtype
 from raysponse.backend.model.checks import check_fit
@@ -80,9 +81,11 @@ def weight_bytes(source: ModelSource, task: EncoderTask, options: EngineOptions)
     """In memory. It reads no weights."""
     with _loading(source), torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        dtype = _dtype(config, torch.device("cuda" if options.device == "cuda" else "cpu"), options)
+        device = torch.device("cuda" if options.device == "cuda" else "cpu")
+        dtype = _dtype(config, device, options)
         model = _auto_class(config, task).from_config(config, trust_remote_code=False)
-    return int(model.num_parameters() * dtype.itemsize)
+    copied = sum(layer.weight.numel() for layer in linear_layers(model)) if suits_onednn(device, dtype) else 0
+    return int((model.num_parameters() + copied) * dtype.itemsize)
 
 
 @contextmanager
@@ -113,6 +116,8 @@ def _load_model(source: ModelSource, task: EncoderTask, device: torch.device, op
     missing = [name for name in report["missing_keys"] if task == "rerank" or not name.startswith("pooler.")]
     if missing:
         raise StartupError(f"The weights in {source.folder} lack {min(missing)}.")
+    if suits_onednn(device, model.dtype):
+        use_onednn(model)
     return model.eval().to(device)
 
 
