@@ -87,5 +87,8 @@ def _errors_naming(param: str) -> Iterator[None]:
 async def _tokenize_chat(request: Request, data: JsonDict) -> tuple[list[int], list[str]]:
     body = read(ChatBody, {name: value for name, value in data.items() if name != "return_token_strs"})
     with body.own_errors():
-        rendered = await service_of(request).count_tokens(replace(body.turn(), tenant=tenant_of(request)))
+        rendered = await service_of(request).render(replace(body.turn(), tenant=tenant_of(request)))
+        for medium in rendered.prompt.media:
+            reason = f"This {medium.kind} has no token ids. /v1/responses/input_tokens counts it."
+            refuse(medium.param, reason, "unsupported_value")
     return rendered.prompt.tokens, [body.own_name(name) for name in rendered.ignored]

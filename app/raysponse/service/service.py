@@ -4,10 +4,12 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
 
 from raysponse.core.errors import ApiError, stopping, unavailable
+from raysponse.core.job import Accepted, Job
 from raysponse.core.limits import MAX_TOKENS_TO_COUNT
 from raysponse.core.request.items import Item
 from raysponse.core.request.turn import LoadedTurn, Turn
@@ -15,15 +17,16 @@ from raysponse.core.tasks import detach
 from raysponse.media.limits import MediaLimits
 from raysponse.service.batches.batches import Batches
 from raysponse.service.models.embedder import Encoders, ServedEncoder
+from raysponse.service.models.failover import FailoverStream
 from raysponse.service.models.parser_client import ParseBatch, ParserClient
-from raysponse.service.models.served_model import REPLICA_WAIT_S, ServedModel, find_by_alias
+from raysponse.service.models.served_model import REPLICA_WAIT_S, ModelChanged, ServedModel, find_by_alias
 from raysponse.service.models.status import PendingModel
 from raysponse.service.output.events import Usage
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.planning.plan import Plan, Planner
 from raysponse.service.planning.rendering import Rendered
 from raysponse.service.planning.size import check_size
-from raysponse.service.reply.answer import Pipeline
+from raysponse.service.reply.answer import MAX_REPLANS, Pipeline
 from raysponse.service.reply.loader import Loader
 from raysponse.service.reply.monitor import Monitor
 from raysponse.service.reply.reply import Reply, ReplyContext
@@ -76,7 +79,8 @@ class Service:
         self._planner = Planner(cipher)
         self.encoders = Encoders(encoders, self._planner.pool, self._encoded, partial(monitor.failed_over, "model"))
         item_store = ItemStore(database, self._planner.pool)
-        self.loader = Loader(item_store, self._planner, Attachments(media_limits or MediaLimits()), mcp or McpClient())
+        attachments = Attachments(media_limits or MediaLimits(), self.files)
+        self.loader = Loader(item_store, self._planner, attachments, mcp or McpClient())
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
         pipeline = Pipeline(self._planner, parser, cipher, monitor)
         self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline, self.meter)
@@ -121,7 +125,8 @@ class Service:
         return model
 
     def store(self, tenant: str) -> TenantStore:
-        return TenantStore(self.database, self.runs, self.loader.attachments, self.loader.item_store, tenant)
+        loader = self.loader
+        return TenantStore(self.database, self.runs, loader.attachments, loader.item_store, tenant)
 
     def open(self, turn: Turn, start_within_s: float = math.inf, history: list[Item] | None = None) -> Reply:
         """A reply that lives as long as its request. `history` is for a caller that remembers the previous response."""
@@ -137,14 +142,22 @@ class Service:
         model = await self._current(turn)
         return await self._planner.plan(await self._load(turn, model), model)
 
-    async def count_tokens(self, turn: Turn) -> Rendered:
-        """Also of input that is too long to answer."""
+    async def render(self, turn: Turn) -> Rendered:
+        """Also input that is too long to answer."""
         model = await self._current(turn)
-        rendered = await self._planner.render(await self._load(turn, model), model)
-        for medium in rendered.prompt.media:
-            message = f"{medium.param}: The tokens of this {medium.kind} are known only from a response's usage."
-            raise ApiError(message, medium.param, "unsupported_value")
-        return rendered
+        return await self._planner.render(await self._load(turn, model), model)
+
+    async def count_tokens(self, turn: Turn) -> tuple[int, Rendered]:
+        """Only a replica knows the tokens of media, so for those one is asked."""
+        rendered = await self.render(turn)
+        for _ in range(MAX_REPLANS):
+            if not rendered.prompt.media:
+                return len(rendered.prompt.tokens), rendered
+            try:
+                return await self._count_on_replica(rendered), rendered
+            except ModelChanged as change:
+                rendered = await self._planner.render(rendered.loaded, change.model)
+        raise unavailable("The model's replicas are being replaced.")
 
     async def tokenize(self, model: ServedModel, tenant: str, text: str, add_special_tokens: bool) -> list[int]:
         def tokenize() -> list[int]:
@@ -227,6 +240,24 @@ class Service:
         model = self.model(turn.model)
         await model.probe()
         return model
+
+    async def _count_on_replica(self, rendered: Rendered) -> int:
+        """The job is dropped as soon as a replica has taken it."""
+        model = rendered.model
+        job = Job(
+            prompt=rendered.prompt.tokens,
+            max_tokens=1,
+            tenant=rendered.turn.tenant,
+            media=rendered.prompt.media,
+            adapter=model.adapter,
+            fingerprint=model.fingerprint,
+            context_tokens=model.context_tokens,
+        )
+        on_failover = partial(self._monitor.failed_over, "model", model.name)
+        async with aclosing(FailoverStream(model, job, on_failover, may_refuse=lambda: True).messages()) as messages:
+            accepted = await anext(messages)
+        assert isinstance(accepted, Accepted)
+        return accepted.prompt_tokens
 
     async def _load(self, turn: Turn, model: ServedModel) -> LoadedTurn:
         loaded, _ = await self.loader.configure(await self.loader.load(turn, model), Journal())

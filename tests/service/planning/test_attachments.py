@@ -16,6 +16,7 @@ from raysponse.media.limits import MediaLimits
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import Attachments
 from support.checkpoints import MARKERS, MEDIA, SENSING, byte_tokenizer, write_checkpoint
+from support.documents import SCAN, pdf, presentation, upload, workbook
 from support.media_files import data_url, film, square, tone
 from support.scripted import scripted_server
 
@@ -70,7 +71,7 @@ def server(tmp_path_factory):
 @pytest.fixture
 def limit(server, monkeypatch):
     return lambda **limits: monkeypatch.setattr(
-        server.service.loader, "attachments", Attachments(MediaLimits(**limits))
+        server.service.loader, "attachments", Attachments(MediaLimits(**limits), server.service.files)
     )
 
 
@@ -166,8 +167,7 @@ def test_a_text_file_is_text_for_any_model(server):
         ("seer", image(RED[:-30]), "invalid_value", "It is not a whole image"),
         ("seer", image("photos/a.png"), "invalid_value", "File paths are never read"),
         ("seer", image("file:///a.png"), "invalid_value", "File paths are never read"),
-        ("seer", {"type": "input_image", "file_id": "file_1"}, "invalid_value", ""),
-        ("seer", {"type": "input_file", "file_data": data_url(b"%PDF-1.4", "a/b")}, "invalid_value", "UTF-8 text"),
+        ("seer", {"type": "input_file", "file_data": data_url(b"%PDF-1.4", "a/b")}, "invalid_value", "is damaged"),
         ("omni", {"type": "audio", "audio": data_url(film())}, "invalid_value", "It holds no sound."),
         ("omni", {"type": "video", "video": data_url(tone())}, "invalid_value", "It has no video stream"),
         ("omni", image(square(side=41)[:60]), "limit_exceeded", "41 by 41 pixels"),
@@ -180,6 +180,37 @@ def test_a_refusal_names_the_part(server, limit, model, part, code, reason):
     limit(max_pixels=1600, max_seconds=3)
     *named, message = refusal(server, "See", part, model=model)
     assert named == ["input[0].content[1]", code] and reason in message
+
+
+def test_an_uploaded_file_is_read_as_its_bytes_would_be(server):
+    photo, note = upload(server.sdk, "red.png", RED), upload(server.sdk, "a.txt", "A\r\nB".encode("utf-16"))
+    parts = [{"type": "input_image", "file_id": photo}, {"type": "input_file", "file_id": note}]
+    first = ask(server, *parts)
+    assert server.replica.prompt == turns(("user", f"{SEEN}[file a.txt]\nA\nB"))
+    server.sdk.files.delete(photo)
+    ask(server, "Again.", previous_response_id=first.id)
+    assert server.replica.media == [("image", RED, "<image>")]
+    for id in (photo, "file-of-another-provider"):
+        with pytest.raises(openai.NotFoundError) as caught:
+            ask(server, "See", {"type": "input_image", "file_id": id})
+        assert caught.value.param == "input[0].content[1]"
+
+
+def test_a_pdf_is_its_text_and_for_a_model_that_sees_its_pictures(server):
+    part = {"type": "input_file", "filename": "a.pdf", "file_data": data_url(pdf("Hi.", SCAN), "application/pdf")}
+    ask(server, part)
+    pages = "[file a.pdf]\n[page 1]\nHi.\n\n[page 2, {}]"
+    assert server.replica.prompt == turns(("user", pages.format("shown as an image") + 2 * SEEN))
+    ask(server, part, model="plain")
+    assert server.prompt == turns(("user", pages.format("which has no text that can be read")))
+
+
+def test_slides_and_sheets_are_text(server):
+    rows = [["Port", "Tide"], ["Kelvara", 4.5]]
+    documents = (presentation("Tides", rows, notes="Go slowly."), workbook("May", rows))
+    ask(server, *({"type": "input_file", "file_data": data_url(data, "a/b")} for data in documents), model="plain")
+    table = "Port | Tide\nKelvara | 4.5"
+    assert server.prompt == turns(("user", f"[slide 1]\nTides\n{table}\nGo slowly.\n[sheet May]\n{table}"))
 
 
 def test_the_count_is_limited_in_a_request_and_in_a_chain(server, limit):
@@ -234,9 +265,11 @@ def test_a_large_file_is_not_mistaken_for_long_text(server):
     assert ask(server, image(RED + bytes(1 << 20))).status == "completed"
 
 
-def test_tokens_are_not_counted_ahead(server):
-    reply = server.post("/responses/input_tokens", model="seer", input=[user(image())])
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "input[0].content[0]")
+def test_a_replica_counts_the_tokens_of_media_ahead(server):
+    counted = server.sdk.responses.input_tokens.count(model="seer", input=[user(image())])
+    assert counted.input_tokens == ask(server, image()).usage.input_tokens > EXPANSION
+    reply = server.http.post("/tokenize", json={"model": "seer", "messages": [user(image())]})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[0].content[0]")
 
 
 def test_the_catalog_says_which_models_see(server):

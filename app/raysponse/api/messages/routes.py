@@ -40,8 +40,8 @@ async def create_message(request: Request) -> Response:
 async def count_message_tokens(request: Request) -> Response:
     turn = await _turn_of(await read_body(CountBody, request), request)
     with own_errors():
-        rendered = await service_of(request).count_tokens(turn)
-    count = {"input_tokens": len(rendered.prompt.tokens)}
+        tokens, rendered = await service_of(request).count_tokens(turn)
+    count = {"input_tokens": tokens}
     return json_reply(count, headers=_headers(protocol_of(request.scope), rendered))
 
 

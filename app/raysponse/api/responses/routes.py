@@ -61,8 +61,8 @@ async def create_response(request: Request) -> Response:
 
 @router.post("/input_tokens")
 async def count_input_tokens(request: Request) -> Response:
-    rendered = await service_of(request).count_tokens(await _read_turn(request))
-    count = {"object": "response.input_tokens", "input_tokens": len(rendered.prompt.tokens)}
+    tokens, rendered = await service_of(request).count_tokens(await _read_turn(request))
+    count = {"object": "response.input_tokens", "input_tokens": tokens}
     return json_reply(count, headers=ignored_header(rendered.ignored))
 
 

@@ -1,11 +1,11 @@
-"""An image, sound, video or text file, as a part of a message or of a tool's result."""
+"""An image, sound, video or document, as a part of a message or of a tool's result."""
 
 import base64
 import io
 import re
 import wave
 from functools import cached_property
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 from urllib.parse import unquote_to_bytes
 
 from pydantic import Field, SerializerFunctionWrapHandler, ValidationInfo, model_serializer
@@ -18,6 +18,7 @@ KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 SPELLINGS: dict[str, str] = {name: kind for kind in KINDS for name in (f"input_{kind}", f"{kind}_url", kind)}
 SPELLINGS |= {"input_file": "file", "file": "file"}
 REMOTE = re.compile("https?://", re.IGNORECASE)
+UPLOAD_ID = re.compile("file-[0-9a-f]{34}")  # Of a file that was uploaded here, and not to another provider.
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -29,6 +30,7 @@ class AudioFormat(Wire):
 class Attachment(Wire):
     type: Literal["input_image", "input_audio", "input_video", "input_file"]
     source: str = Field(repr=False)  # A data URL or base64 or, until it is fetched, a remote URL.
+    file_id: Name | None = None  # The source is empty until this file has been loaded.
     filename: Name | None = None
     format: Name | AudioFormat | None = None  # The bytes decide, unless they are raw samples.
     param: str = Field("input", exclude=True)  # Where the client wrote it.
@@ -42,6 +44,8 @@ class Attachment(Wire):
                 nested = without_nulls(data.pop(name))
                 data = nested | data
         sources = [data.pop(name) for name in fields if name in data]
+        if not sources and UPLOAD_ID.fullmatch(str(data.get("file_id"))):
+            sources = [""]
         if len(sources) != 1 or not isinstance(sources[0], str):
             raise ValueError(f"It should hold one {kind}, as a data URL or base64 in {_field(kind)}")
         source = sources[0]
@@ -63,6 +67,15 @@ class Attachment(Wire):
     @property
     def is_remote(self) -> bool:
         return bool(REMOTE.match(self.source))
+
+    @property
+    def is_upload(self) -> bool:
+        return bool(self.file_id and not self.source)
+
+    def with_source(self, source: str) -> Self:
+        changed = self.model_copy(update={"source": source})
+        vars(changed).pop("data", None)  # A copy keeps the cached bytes.
+        return changed
 
     @cached_property
     def data(self) -> bytes:
@@ -86,7 +99,7 @@ class Attachment(Wire):
 
     @property
     def text(self) -> str:
-        """A file's contents, or what stands for a medium where only text fits."""
+        """The contents of a file that has been admitted, or what stands for a medium where only text fits."""
         if self.kind:
             return f"[{self.kind}]"
         try:
@@ -117,7 +130,7 @@ def locate(entries: Any, info: ValidationInfo) -> Any:
 
 
 def file_id_of(part: JsonDict) -> str | None:
-    """The id in a part that names an uploaded file, and doesn't hold its bytes."""
+    """The id in a part that names a file at another provider, and doesn't hold its bytes."""
     kind = SPELLINGS.get(str(part.get("type")))
     if not kind:
         return None
@@ -125,7 +138,8 @@ def file_id_of(part: JsonDict) -> str | None:
     places = [part, *(part[name] for name in fields if isinstance(part.get(name), dict))]
     if any(isinstance(place.get(name), str) for place in places for name in fields):
         return None
-    return next((str(place["file_id"]) for place in places if place.get("file_id")), None)
+    id = next((str(place["file_id"]) for place in places if place.get("file_id")), "")
+    return id if id and not UPLOAD_ID.fullmatch(id) else None
 
 
 def _as_wav(samples: bytes, rate: int) -> bytes:

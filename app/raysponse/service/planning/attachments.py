@@ -1,22 +1,27 @@
 """Every attachment passes here once, on its way in. What is stored or sealed is data that has passed."""
 
 import asyncio
-import base64
 import hashlib
+import mimetypes
 from collections.abc import Collection, Sequence
 
 import aiohttp
 from cachetools import LRUCache
 from yarl import URL
 
+from raysponse.core.errors import ApiError
 from raysponse.core.job import Kind
+from raysponse.core.limits import MIB, check_bytes
 from raysponse.core.request.attachment import KINDS, Attachment
 from raysponse.core.request.items import Item, Message, Part, Unreadable, attachments_of, with_attachments
-from raysponse.core.wire import refuse
 from raysponse.media.limits import MediaLimits, PastLimit, check, has_soundtrack
+from raysponse.service.planning.file_parts import FileParts, data_url
+from raysponse.service.retrieval.files import File, Files
 
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
+MAX_UPLOADED_BYTES = 64 * MIB  # As much as a body could hold.
+UNKNOWN_TYPE = "application/octet-stream"
 MAX_REMEMBERED = 4096
 MAX_CONCURRENT_CHECKS = 2  # A large image is hundreds of megabytes while it is checked.
 
@@ -41,7 +46,7 @@ async def fetch(parts: Sequence[Attachment], limits: MediaLimits) -> dict[str, s
                 raise part.refusal(f"It didn't arrive within {limits.fetch_s:g} seconds") from None
             except (aiohttp.ClientError, ValueError):
                 raise part.refusal("Its URL can't be fetched") from None
-            found[part.source] = f"data:{reply.content_type.partition(',')[0]};base64,{base64.b64encode(data).decode()}"
+            found[part.source] = data_url(reply.content_type.partition(",")[0], bytes(data))
     return found
 
 
@@ -64,13 +69,18 @@ async def _follow(session: aiohttp.ClientSession, part: Attachment, hosts: Seque
 class Attachments:
     """Fetches and checks attachments. It remembers those that have passed, since clients replay their history."""
 
-    def __init__(self, limits: MediaLimits) -> None:
+    def __init__(self, limits: MediaLimits, files: Files) -> None:
         self.limits = limits
+        self._files = files
+        self._file_parts = FileParts()
         self._decoding = asyncio.Semaphore(MAX_CONCURRENT_CHECKS)
         self._passed: LRUCache[tuple[str, Kind, bytes], bool] = LRUCache(MAX_REMEMBERED)
 
-    async def admit(self, items: list[Item], tenant: str, kinds: Collection[Kind] = KINDS) -> list[Item]:
-        """The items, with remote files as data."""
+    async def admit(self, items: list[Item], tenant: str, kinds: Collection[Kind] | None = None) -> list[Item]:
+        """The items, with remote and uploaded files as data, and documents as text and pictures.
+
+        `kinds` are those that the model takes. Where no model is known yet, any may pass, and pages get no pictures.
+        """
         _check_question(items)
         parts = attachments_of(items)
         if not parts:
@@ -78,20 +88,54 @@ class Attachments:
         in_replies = attachments_of(item for item in items if isinstance(item, Message) and item.role == "assistant")
         if in_replies:
             raise in_replies[0].refusal("An assistant's message holds only text")
+        sees = "image" in (kinds or ())
+        kinds = KINDS if kinds is None else kinds
         check_kinds(parts, kinds)
         check_count(parts, self.limits.max_count)
         remote = [part for part in parts if part.is_remote]
         if remote:
             found = await fetch(remote, self.limits)
-            items = with_attachments(items, lambda part: [_from(part, found[part.source]) if part.is_remote else part])
-        for part in attachments_of(items):
-            await self._check(part, tenant)
-        return items
+            parts = [part.with_source(found[part.source]) if part.is_remote else part for part in parts]
+        parts = await self._with_uploads(parts, tenant)
+
+        room = self.limits.max_count - len(parts) if sees else 0
+        replacements: list[list[Part]] = []
+        for part in parts:
+            read = [part] if part.kind else await self._file_parts.of(part, tenant, room)
+            room -= len(read) - 1
+            check_kinds(read, kinds)
+            if read[0].kind:
+                await self._check(read[0], tenant)
+            replacements.append([*read])
+        in_order = iter(replacements)
+        return with_attachments(items, lambda _: next(in_order))
+
+    async def _with_uploads(self, parts: list[Attachment], tenant: str) -> list[Attachment]:
+        loaded = []
+        size = 0
+        for part in parts:
+            if part.is_upload:
+                file = await self._find(part, tenant)
+                size += file.bytes
+                check_bytes(size, MAX_UPLOADED_BYTES, part.param, "With it, the request's uploaded files are")
+                media_type = mimetypes.guess_type(file.filename)[0] if part.kind else None
+                data = await self._files.read(file)
+                part = part.with_source(await asyncio.to_thread(data_url, media_type or UNKNOWN_TYPE, data))
+                if not (part.kind or part.filename):
+                    part.filename = file.filename
+            loaded.append(part)
+        return loaded
+
+    async def _find(self, part: Attachment, tenant: str) -> File:
+        try:
+            return await self._files.get(tenant, str(part.file_id))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            raise ApiError(f"{part.param}: {error.message}", part.param, error.code, 404) from None
 
     async def _check(self, part: Attachment, tenant: str) -> None:
-        if not part.kind:
-            await asyncio.to_thread(lambda: part.text)
-            return
+        assert part.kind
         digest = await asyncio.to_thread(digest_of, part)
         key = (tenant, part.kind, digest)
         if self._passed.get(key):
@@ -106,12 +150,13 @@ class Attachments:
 
 
 def _check_question(items: list[Item]) -> None:
-    """Refuses a question about an uploaded file, since there are none here. In history, a note stands for one."""
+    """Refuses a question about a file that is at another provider. In history, a note stands for one."""
     if not (items and isinstance(items[-1], Message)):
         return
     for part in items[-1].content:
         if isinstance(part, Unreadable) and part.is_file:
-            refuse(part.param, "file_id is not supported: send the file's bytes.")
+            message = f"{part.param}: Its file_id names no file here. Upload the file to /v1/files, or send its bytes."
+            raise ApiError(message, part.param, "not_found", 404)
 
 
 def check_kinds(parts: Sequence[Attachment], kinds: Collection[Kind]) -> None:
@@ -137,7 +182,3 @@ def with_soundtracks(items: list[Item]) -> list[Item]:
         return [part, part.model_copy(update={"type": "input_audio"})] if has_sound else [part]
 
     return with_attachments(items, with_sound)
-
-
-def _from(part: Attachment, source: str) -> Attachment:
-    return part.model_copy(update={"source": source})
