@@ -6,6 +6,8 @@ import pytest
 from store.databases import INITDB, TABLES, postgres_cluster, sql
 from support.scripted import scripted_server
 
+RETRIEVAL_TABLES = ("files", "file_blocks", "vector_stores", "vector_store_batches", "vector_store_files", "chunks")
+
 
 @pytest.fixture(scope="session")
 def postgres():
@@ -40,9 +42,7 @@ def replicas(new_store, tmp_path_factory):
 @pytest.fixture
 def url(replicas):
     """The store that `one` and `other` share, emptied."""
-    sql(
-        replicas[0], *(f"DELETE FROM {table}" for table in (*TABLES, "files", "file_blocks", "apps", "encryption_keys"))
-    )
+    sql(replicas[0], *(f"DELETE FROM {table}" for table in (*TABLES, *RETRIEVAL_TABLES, "apps", "encryption_keys")))
     return replicas[0]
 
 

@@ -13,6 +13,14 @@ from raysponse.api.completions.text_body import CompletionsBody
 from raysponse.api.conversations import Metadata, NewConversation, NewItems
 from raysponse.api.messages.body import CountBody, MessagesBody
 from raysponse.api.responses.body import ResponsesBody
+from raysponse.api.retrieval.bodies import (
+    FileAttributes,
+    NewFileBatch,
+    NewVectorStore,
+    NewVectorStoreFile,
+    VectorStoreChange,
+    VectorStoreSearch,
+)
 from raysponse.api.retrieval.embeddings import EmbeddingsBody, RerankBody
 from raysponse.api.tokens import DetokenizeBody, TokenizeBody
 from raysponse.core.wire import JsonDict
@@ -31,6 +39,12 @@ BODIES: dict[str, type[BaseModel]] = {
     "/v1/conversations": NewConversation,
     "/v1/conversations/{id}": Metadata,
     "/v1/conversations/{id}/items": NewItems,
+    "/v1/vector_stores": NewVectorStore,
+    "/v1/vector_stores/{id}": VectorStoreChange,
+    "/v1/vector_stores/{id}/search": VectorStoreSearch,
+    "/v1/vector_stores/{id}/files": NewVectorStoreFile,
+    "/v1/vector_stores/{id}/files/{file_id}": FileAttributes,
+    "/v1/vector_stores/{id}/file_batches": NewFileBatch,
 }
 SCHEMAS = "#/components/schemas/"
 POLICY = (

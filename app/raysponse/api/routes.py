@@ -7,7 +7,7 @@ from raysponse.api.batches import routes as batches
 from raysponse.api.completions import chat, text
 from raysponse.api.messages import routes as messages
 from raysponse.api.responses import routes as responses
-from raysponse.api.retrieval import embeddings, files
+from raysponse.api.retrieval import embeddings, files, vector_stores
 from raysponse.api.websocket import routes as websocket
 
 router = APIRouter()
@@ -21,6 +21,7 @@ for module in (
     tokens,
     embeddings,
     files,
+    vector_stores,
     batches,
     usage,
     models,

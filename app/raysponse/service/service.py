@@ -31,6 +31,7 @@ from raysponse.service.reply.loader import Loader
 from raysponse.service.reply.monitor import Monitor
 from raysponse.service.reply.reply import Reply, ReplyContext
 from raysponse.service.retrieval.files import Files
+from raysponse.service.retrieval.vector_stores import VectorStores
 from raysponse.service.runs.runs import RunHandle, Runs
 from raysponse.service.state.conversation_lease import ConversationLeases
 from raysponse.service.state.journal import Journal
@@ -79,6 +80,7 @@ class Service:
         self._planner = Planner(cipher)
         self.encoders = Encoders(encoders, self._planner.pool, self._encoded, partial(monitor.failed_over, "model"))
         item_store = ItemStore(database, self._planner.pool)
+        self.vector_stores = VectorStores(database, self.files, self.encoders)
         attachments = Attachments(media_limits or MediaLimits(), self.files)
         self.loader = Loader(item_store, self._planner, attachments, mcp or McpClient())
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
@@ -95,7 +97,7 @@ class Service:
         self.meter.start()
         self.runs.start_taking_over()
         self.batches.start()
-        self._chores = [detach(self.files.keep_purging())]
+        self._chores = [detach(self.files.keep_purging()), detach(self.vector_stores.run())]
 
     def add_model(self, model: ServedModel) -> None:
         """Serves a model that was pending, or puts one in the place of another of its name."""

@@ -5,13 +5,15 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 
+from sqlalchemy.ext.asyncio import AsyncConnection
+
 from raysponse.core.errors import ApiError, StartupError, server_error, unavailable
 from raysponse.core.logs import log_failure, logger
 from raysponse.core.paging import Page, PageQuery
 from raysponse.core.tasks import detach
 from raysponse.store.database import Database
 from raysponse.store.failures import describe, is_disk_full
-from raysponse.store.retrieval import files
+from raysponse.store.retrieval import chunks, entries, files
 from raysponse.store.retrieval.blobs import BLOB_ERRORS, Blobs, default_location, open_blobs
 from raysponse.store.retrieval.files import File
 from raysponse.store.retrieval.paging import sortable_id
@@ -139,7 +141,12 @@ class Files:
                 await self._database.write(files.postpone, id)
 
     async def _purge(self, id: str, location: str) -> None:
-        await self._database.write(files.hide, id)
+        async def hide(db: AsyncConnection) -> None:
+            await files.hide(db, id)
+            await entries.remove(db, entries.of_file(id))
+
+        await self._database.write(hide)
+        await chunks.erase(self._database, entries.of_file(id))
         with _reporting(location, "erased yet"):
             await self._blobs(location).remove(id)
         await self._database.write(files.remove, id)
