@@ -22,6 +22,7 @@ from raysponse.service.retrieval.files import Files
 from raysponse.service.service import Service
 from raysponse.service.state.retention import keep_house
 from raysponse.service.tools.mcp_client import McpClient
+from raysponse.service.tools.searxng import Searxng
 from raysponse.store import apps
 from raysponse.store.database import App, Database
 from raysponse.store.encryption import Cipher
@@ -80,6 +81,7 @@ class IngressReplica:
             McpClient(config.mcp_servers, config.mcp_timeout_s),
             encoders=[served_encoder(model, config, handle) for model, handle in encoders],
             files=files,
+            searxng=Searxng(str(config.searxng_url)) if config.searxng_url else None,
         )
         browsers = _browser_policy(config, host)
         self._app = create_app(self._service, installation.tenants, browsers, installation.needs_key(host))

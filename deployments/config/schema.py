@@ -159,6 +159,7 @@ class AppConfig(Section):
     allowed_hosts: list[Annotated[str, AfterValidator(normalize_host)]] = []
     mcp_servers: list[AnyHttpUrl] = []
     mcp_timeout_s: PositiveFloat = MCP_TIMEOUT_S
+    searxng_url: AnyHttpUrl | None = Field(None, repr=False)
     replica_wait_s: PositiveFloat = REPLICA_WAIT_S
     encryption_key: str | None = Field(None, min_length=16, repr=False)
 

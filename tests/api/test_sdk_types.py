@@ -99,6 +99,8 @@ def test_every_part_is_shown_or_reported(api, parts):
 @pytest.mark.parametrize("tools", members(ToolParam))
 def test_every_tool_is_shown_or_reported(api, tools):
     for tool in tools:
+        if tool["type"] == "file_search":
+            tool = {"type": "file_search", "vector_store_ids": [api.sdk.vector_stores.create().id]}
         assert is_shown_or_reported(api, {"tools": [TIDE]}, {"tools": [TIDE, tool]}), tool
 
 
@@ -173,7 +175,7 @@ def test_the_model_sees_other_items_as_plain_ones(api, items, plain):
     assert prompts[0] == prompts[1]
 
 
-@pytest.mark.parametrize("kind", ["web_search", "image_generation", "file_search", "tool_search"])
+@pytest.mark.parametrize("kind", ["web_search", "image_generation", "tool_search"])
 def test_a_hosted_tool_is_refused_unless_another_can_be_called(api, kind):
     hosted = {"type": kind}
     only_it = {"type": "allowed_tools", "tools": [hosted]}

@@ -73,3 +73,16 @@ class ScriptedRunner(FakeRunner):
         if self.fail_at in positions:
             raise RuntimeError(self.tokenizer.decode(self.job.prompt))
         return [Sampled(self.script[min(position, len(self.script) - 1)]) for position in positions]
+
+
+class Turns(ScriptedRunner):
+    """Says the script that matches how many results its prompt holds, and then the last."""
+
+    def say(self, *texts):
+        self.scripts = [self.tokenizer.encode(text + "<|im_end|>").ids for text in texts]
+        self.pause_s, self.fail_at = 0, None
+
+    def run(self, spans):
+        results = self.tokenizer.decode(spans[0].job.prompt, skip_special_tokens=False).count("<|im_start|>tool\n")
+        self.script = self.scripts[min(results, len(self.scripts) - 1)]
+        return super().run(spans)

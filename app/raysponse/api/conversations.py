@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator
 
 from raysponse.api.transport.body_limits import read_body
-from raysponse.api.transport.http import ignored_header, json_reply, read_query, store_of
+from raysponse.api.transport.http import ignored_header, json_reply, read_items_query, store_of
 from raysponse.core.errors import ApiError
 from raysponse.core.paging import PageQuery
 from raysponse.core.request.attachment import locate
@@ -64,7 +64,7 @@ async def create_items(request: Request, id: str) -> Response:
 
 @router.get("/{id}/items")
 async def list_items(request: Request, id: str) -> Response:
-    wanted, headers = read_query(PageQuery, request)
+    wanted, headers = read_items_query(PageQuery, request)
     return json_reply((await store_of(request).items(id, wanted)).wire(), headers=headers)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
@@ -40,6 +40,8 @@ from raysponse.service.tenant_store import TenantStore
 from raysponse.service.tenants.keyring import Keyring
 from raysponse.service.tenants.meter import Meter
 from raysponse.service.tools.mcp_client import McpClient
+from raysponse.service.tools.search_tools import SearchTools
+from raysponse.service.tools.searxng import Searxng
 from raysponse.store.database import Database
 from raysponse.store.encryption import Cipher
 from raysponse.store.runs import Idempotency
@@ -67,6 +69,7 @@ class Service:
         mcp: McpClient | None = None,
         encoders: Sequence[ServedEncoder] = (),
         files: Files | None = None,
+        searxng: Searxng | None = None,
     ) -> None:
         monitor = monitor or Monitor()
         self.models = {model.name: model for model in models if isinstance(model, ServedModel)}
@@ -82,7 +85,8 @@ class Service:
         item_store = ItemStore(database, self._planner.pool)
         self.vector_stores = VectorStores(database, self.files, self.encoders)
         attachments = Attachments(media_limits or MediaLimits(), self.files)
-        self.loader = Loader(item_store, self._planner, attachments, mcp or McpClient())
+        searches = SearchTools(self.vector_stores.searcher, searxng)
+        self.loader = Loader(item_store, self._planner, attachments, mcp or McpClient(), searches)
         parser = ParserClient(parse, replica_wait_s, partial(monitor.failed_over, "parser"))
         pipeline = Pipeline(self._planner, parser, cipher, monitor)
         self.replies = ReplyContext(database, self.loader, ConversationLeases(database), pipeline, self.meter)
@@ -126,9 +130,9 @@ class Service:
             raise ApiError(message, "model", "model_not_found", 404)
         return model
 
-    def store(self, tenant: str) -> TenantStore:
+    def store(self, tenant: str, includes: Collection[str] = ()) -> TenantStore:
         loader = self.loader
-        return TenantStore(self.database, self.runs, loader.attachments, loader.item_store, tenant)
+        return TenantStore(self.database, self.runs, loader.attachments, loader.item_store, tenant, includes)
 
     def open(self, turn: Turn, start_within_s: float = math.inf, history: list[Item] | None = None) -> Reply:
         """A reply that lives as long as its request. `history` is for a caller that remembers the previous response."""
@@ -262,5 +266,5 @@ class Service:
         return accepted.prompt_tokens
 
     async def _load(self, turn: Turn, model: ServedModel) -> LoadedTurn:
-        loaded, _ = await self.loader.configure(await self.loader.load(turn, model), Journal())
+        loaded, _ = await self.loader.configure(await self.loader.load(turn, model), model, Journal())
         return loaded

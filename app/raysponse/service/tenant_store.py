@@ -1,6 +1,7 @@
 """One tenant's view of what is stored. Another tenant's ids don't exist in it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -11,6 +12,7 @@ from raysponse.core.wire import JsonDict
 from raysponse.service.planning.attachments import Attachments
 from raysponse.service.runs.runs import Runs
 from raysponse.service.state.persistence import ItemStore
+from raysponse.service.state.stored_items import as_listed
 from raysponse.store import conversations, responses, runs
 from raysponse.store.database import Database
 
@@ -22,12 +24,14 @@ class TenantStore:
     attachments: Attachments
     item_store: ItemStore
     tenant: str
+    includes: Collection[str] = ()  # What the items of searches list.
 
     async def response(self, id: str) -> JsonDict:
-        return await self.database.read(responses.get, self.tenant, id)
+        response = await self.database.read(responses.get, self.tenant, id)
+        return response | {"output": [as_listed(item, self.includes) for item in response["output"]]}
 
     async def input_items(self, id: str, wanted: PageQuery) -> Page:
-        return await self.database.read(responses.input_page, self.tenant, id, wanted)
+        return self._listed(await self.database.read(responses.input_page, self.tenant, id, wanted))
 
     async def cancel(self, id: str) -> JsonDict:
         if not (await self.response(id))["background"]:
@@ -59,13 +63,13 @@ class TenantStore:
         await self.database.write(conversations.remove, self.tenant, id)
 
     async def add_items(self, id: str, items: list[Item]) -> Page:
-        return Page(await self.item_store.append(self.tenant, id, await self._stored(items)))
+        return self._listed(Page(await self.item_store.append(self.tenant, id, await self._stored(items))))
 
     async def items(self, id: str, wanted: PageQuery) -> Page:
-        return await self.database.read(conversations.page, self.tenant, id, wanted)
+        return self._listed(await self.database.read(conversations.page, self.tenant, id, wanted))
 
     async def item(self, id: str, item_id: str) -> JsonDict:
-        return await self.database.read(conversations.item, self.tenant, id, item_id)
+        return as_listed(await self.database.read(conversations.item, self.tenant, id, item_id), self.includes)
 
     async def delete_item(self, id: str, item_id: str) -> JsonDict:
         return await self.database.write(conversations.remove_item, self.tenant, id, item_id)
@@ -73,3 +77,6 @@ class TenantStore:
     async def _stored(self, items: list[Item]) -> list[JsonDict]:
         admitted = await self.attachments.admit(items, self.tenant)
         return await self.item_store.as_stored(self.tenant, admitted)
+
+    def _listed(self, page: Page) -> Page:
+        return replace(page, items=[as_listed(item, self.includes) for item in page.items])

@@ -17,7 +17,8 @@ from raysponse.service.runs import runs
 from raysponse.service.tools.mcp_client import McpClient
 from store.databases import sql
 from support.media_files import square
-from support.scripted import ScriptedRunner, scripted_server, wait_until
+from support.runner import Turns
+from support.scripted import scripted_server, wait_until
 from support.wire import SDK_EVENT, TIDE, read_events, refusal
 
 TOKEN = "a-secret-token"
@@ -64,19 +65,6 @@ def chart(port: str) -> Image:
 @harbour.custom_route("/moved", ["POST"])
 async def moved(request):
     return RedirectResponse("/mcp", 307)
-
-
-class Turns(ScriptedRunner):
-    """Says the script that matches how many results its prompt holds, and then the last."""
-
-    def say(self, *texts):
-        self.scripts = [self.tokenizer.encode(text + "<|im_end|>").ids for text in texts]
-        self.pause_s, self.fail_at = 0, None
-
-    def run(self, spans):
-        results = self.tokenizer.decode(spans[0].job.prompt, skip_special_tokens=False).count("<|im_start|>tool\n")
-        self.script = self.scripts[min(results, len(self.scripts) - 1)]
-        return super().run(spans)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from raysponse.core.request.attachment import locate
 from raysponse.core.request.body import DialogueBody, refuse_unless_neutral
 from raysponse.core.request.items import ITEM_TAGS, PART_TAGS, BuiltinCall, BuiltinResult, CompactionTrigger, Item
 from raysponse.core.request.mcp import McpServer, ToolOrServer
+from raysponse.core.request.search import SEARCH_INCLUDES, Search
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, Name, Wire, refuse
 
@@ -104,7 +105,7 @@ class ResponsesBody(DialogueBody):
 
     def ignored(self) -> Iterator[str]:
         yield from super().ignored()
-        yield from (f"include.{name}" for name in self.include if name not in (LOGPROBS, ENCRYPTED))
+        yield from (f"include.{name}" for name in self.include if name not in (LOGPROBS, ENCRYPTED, *SEARCH_INCLUDES))
 
     def turn(self, tenant: str) -> Turn:
         items: list[Item] = [item for item in self.input if not isinstance(item, CompactionTrigger)]
@@ -115,14 +116,16 @@ class ResponsesBody(DialogueBody):
             items=items,
             settings=self,
             instructions=self.instructions,
-            tools=[tool for tool in self.tools if not isinstance(tool, McpServer)],
+            tools=[tool for tool in self.tools if not isinstance(tool, McpServer | Search)],
             servers=[tool for tool in self.tools if isinstance(tool, McpServer)],
+            searches=[tool for tool in self.tools if isinstance(tool, Search)],
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             max_tool_calls=self.max_tool_calls,
             logprobs=LOGPROBS in self.include,
             summary=None if self.reasoning.summary == "none" else self.reasoning.summary,
             encrypts_reasoning=ENCRYPTED in self.include,
+            includes=SEARCH_INCLUDES.intersection(self.include),
             truncates=self.truncation == "auto",
             compact_threshold=min((entry.compact_threshold for entry in self.context_management), default=None),
             only_compacts=len(items) < len(self.input),

@@ -18,7 +18,7 @@ from raysponse.api.transport.http import (
     encode,
     ignored_header,
     json_reply,
-    read_query,
+    read_items_query,
     service_of,
     store_of,
     tenant_of,
@@ -103,7 +103,7 @@ async def compact(request: Request) -> Response:
 
 @router.get("/{id}")
 async def retrieve_response(request: Request, id: str) -> Response:
-    query, headers = read_query(RetrieveQuery, request)
+    query, headers = read_items_query(RetrieveQuery, request)
     response = await store_of(request).response(id)  # First, since an unstored response may have events for a retry.
     if query.stream:
         return EventStream(_stream_run(service_of(request), tenant_of(request), id, query.starting_after, headers))
@@ -123,7 +123,7 @@ async def cancel_response(request: Request, id: str) -> Response:
 
 @router.get("/{id}/input_items")
 async def list_input_items(request: Request, id: str) -> Response:
-    wanted, headers = read_query(PageQuery, request)
+    wanted, headers = read_items_query(PageQuery, request)
     page = await store_of(request).input_items(id, wanted)
     return json_reply(page.wire(), headers=headers)
 

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from raysponse.api.transport.protocols import protocol_of
 from raysponse.core.errors import ApiError
+from raysponse.core.request.search import SEARCH_INCLUDES
 from raysponse.core.tenants import RateLimited
 from raysponse.core.wire import W, read
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # Every replica imports this through the config's schema, and
 MAX_IGNORED_NAMES = 32  # Proxies refuse replies with large headers.
 MAX_NAME_CHARACTERS = 64
 RETRY_AFTER_S = 1
+INCLUDE_NAMES = ("include", "include[]")
 KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 
 Frames = AsyncGenerator[bytes, None]
@@ -39,13 +41,24 @@ def tenant_of(connection: HTTPConnection) -> str:
 
 
 def store_of(request: Request) -> "TenantStore":
-    return service_of(request).store(tenant_of(request))
+    return service_of(request).store(tenant_of(request), _includes(request))
 
 
 def read_query(shape: type[W], request: Request) -> tuple[W, dict[str, str]]:
     """The validated query, and the header that reports its other parameters."""
     query = dict(request.query_params)
     return read(shape, query), ignored_header(sorted(query.keys() - shape.model_fields.keys()))
+
+
+def read_items_query(shape: type[W], request: Request) -> tuple[W, dict[str, str]]:
+    """Likewise, on a route that lists items. `store_of` reads its `include`."""
+    query = {name: value for name, value in request.query_params.items() if name not in INCLUDE_NAMES}
+    unserved = {f"include.{name}" for name in _includes(request) - SEARCH_INCLUDES}
+    return read(shape, query), ignored_header(sorted(query.keys() - shape.model_fields.keys() | unserved))
+
+
+def _includes(request: Request) -> set[str]:
+    return {value for name in INCLUDE_NAMES for value in request.query_params.getlist(name)}
 
 
 def encode(value: object) -> bytes:

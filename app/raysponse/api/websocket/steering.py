@@ -11,7 +11,7 @@ from raysponse.core.ids import new_id
 from raysponse.core.request.items import Item
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict
-from raysponse.service.output.encoding import ResponseEncoder, encode_item
+from raysponse.service.output.encoding import ResponseEncoder, encode_history
 from raysponse.service.output.events import (
     CallItem,
     Event,
@@ -139,7 +139,7 @@ class Exchange:
         self._outcome = outcome
         if outcome.error:
             return _given_back(self.take_steers(), outcome.error.message)
-        self.history = [*reply.loaded.all_items, *from_stored([encode_item(item) for item in outcome.output])]
+        self.history = [*reply.loaded.all_items, *from_stored(encode_history(outcome.output))]
         self._required = list(filter(None, map(_required_input, outcome.output)))
         return self._pending(self.steers)
 

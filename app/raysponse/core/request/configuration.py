@@ -6,6 +6,7 @@ from dataclasses import replace
 from raysponse.core.request.answer_format import AnswerFields, TextFormat
 from raysponse.core.request.items import ConfigurationUpdate, Effort, Item
 from raysponse.core.request.mcp import WHOLE_SERVER, McpServer
+from raysponse.core.request.search import Search
 from raysponse.core.request.tools import Chosen, Custom, Function, Namespace, Tool, ToolUpdate
 from raysponse.core.request.turn import Turn
 
@@ -23,10 +24,12 @@ def with_updates(turn: Turn, items: Iterable[Item]) -> Turn:
     if formats:
         turn = _with_format(turn, formats[-1])
     if tool_updates:
-        active = ActiveTools(turn.tools, turn.servers)
+        active = ActiveTools([*turn.tools, *turn.searches], turn.servers)
         for tool_update in tool_updates:
             active.apply(tool_update)
-        turn = replace(turn, tools=active.tools(), servers=active.servers())
+        tools = [tool for tool in active.tools() if not isinstance(tool, Search)]
+        searches = [tool for tool in active.tools() if isinstance(tool, Search)]
+        turn = replace(turn, tools=tools, searches=searches, servers=active.servers())
     return turn
 
 
@@ -43,9 +46,9 @@ def _with_format(turn: Turn, format: TextFormat) -> Turn:
 class ActiveTools:
     """Every tool that has been defined, and which of them are on. One that was removed can come back by name."""
 
-    def __init__(self, tools: Iterable[Tool], servers: Iterable[McpServer]) -> None:
+    def __init__(self, tools: Iterable[Tool | Search], servers: Iterable[McpServer]) -> None:
         self._servers = {server.server_label: server for server in servers}
-        self._defined: dict[str, Tool] = {}
+        self._defined: dict[str, Tool | Search] = {}
         self._on: set[str] = set()
         self._switched_members: dict[str, dict[str, bool]] = {}  # Those that differ from their namespace.
         for tool in tools:
@@ -67,8 +70,8 @@ class ActiveTools:
     def servers(self) -> list[McpServer]:
         return list(self._servers.values())
 
-    def tools(self) -> list[Tool]:
-        tools: list[Tool] = []
+    def tools(self) -> list[Tool | Search]:
+        tools: list[Tool | Search] = []
         for key, tool in self._defined.items():
             is_on = key in self._on
             if isinstance(tool, Namespace):
@@ -80,7 +83,7 @@ class ActiveTools:
                 tools.append(tool)
         return tools
 
-    def _define(self, tool: Tool) -> None:
+    def _define(self, tool: Tool | Search) -> None:
         name = tool.name if isinstance(tool, Function | Custom | Namespace) else None
         key = _key(tool.type, name)
         self._defined[key] = tool

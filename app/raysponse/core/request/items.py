@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, Tag, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, Tag, TypeAdapter, ValidationError, model_validator
 
 from raysponse.core.request.answer_format import TextOptions
 from raysponse.core.request.attachment import SPELLINGS, Attachment, file_id_of
@@ -331,6 +331,44 @@ class McpCall(ImageResult):
         return PARTS.validate_python([{"type": "input_image", "image_url": url} for url in self.images or ()])
 
 
+SEARCH_CALL_TYPES = ("file_search_call", "web_search_call")
+
+
+class ServerSearch(BaseItem):
+    """A search of files or of the web whose item says what it found. Any other is a `HostedCall`."""
+
+    type: Literal["file_search_call", "web_search_call"]
+    queries: Any = None
+    action: Any = None
+    results: list[JsonDict] | None = None
+    unlisted_results: list[JsonDict] | None = None  # In the store, where the client didn't ask to see them.
+    error: str | None = None
+
+    @classmethod
+    def fits(cls, item: JsonDict) -> bool:
+        if item.get("type") not in SEARCH_CALL_TYPES:
+            return False
+        try:
+            search = cls.model_validate(item)
+        except ValidationError:
+            return False
+        return search.results is not None or search.unlisted_results is not None or bool(search.error)
+
+    @property
+    def name(self) -> str:
+        return self.type.removesuffix("_call")
+
+    @property
+    def query(self) -> str:
+        action = self.action if isinstance(self.action, dict) else {}
+        queries = self.queries or action.get("queries") or action.get("query") or ""
+        return "\n".join(map(str, queries)) if isinstance(queries, list) else str(queries)
+
+    @property
+    def found(self) -> list[JsonDict]:
+        return self.results or self.unlisted_results or []
+
+
 class Reference(BaseItem):
     type: Literal["item_reference"] = "item_reference"
     id: Name
@@ -355,8 +393,7 @@ class HostedCall(BaseItem):
 
 
 HOSTED_TYPES = (
-    "web_search_call",
-    "file_search_call",
+    *SEARCH_CALL_TYPES,
     "code_interpreter_call",
     "image_generation_call",
     "reasoning_deadline",
@@ -387,7 +424,9 @@ ITEM_TAGS = {
 }
 
 
-def _bare_id_tag(item: JsonDict) -> str | None:
+def _special_tag(item: JsonDict) -> str | None:
+    if ServerSearch.fits(item):
+        return "ServerSearch"
     keys = [key for key, value in item.items() if value is not None]
     return "Reference" if keys == ["id"] else None
 
@@ -410,11 +449,12 @@ Item = Annotated[
     | Annotated[McpApprovalRequest, Tag("McpApprovalRequest")]
     | Annotated[McpApproval, Tag("McpApproval")]
     | Annotated[McpCall, Tag("McpCall")]
+    | Annotated[ServerSearch, Tag("ServerSearch")]
     | Annotated[Reference, Tag("Reference")]
     | Annotated[Compaction, Tag("Compaction")]
     | Annotated[CompactionTrigger, Tag("CompactionTrigger")]
     | Annotated[HostedCall, Tag("HostedCall")],
-    by_type("an item", ITEM_TAGS, default="message", special=_bare_id_tag),
+    by_type("an item", ITEM_TAGS, default="message", special=_special_tag),
 ]
 
 

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from pydantic import AnyHttpUrl, ConfigDict, Field, StringConstraints, Tag, model_validator
 
 from raysponse.core.request.builtin_tools import ApplyPatch, Computer, LocalShell, Shell
+from raysponse.core.request.search import SEARCH_TAGS, FileSearch, WebSearch
 from raysponse.core.request.tools import (
     TOOL_TAGS,
     Custom,
@@ -160,7 +161,7 @@ def _hosted_tag(tool: JsonDict) -> str | None:
     return "HostedTool" if is_connector else hosted_tag(tool)
 
 
-# Only a request's own tools can be servers. Those in its items are stored, and secrets must not be.
+# Only a request's own tools can be servers or searches. Those in its items are stored, and secrets must not be.
 ToolOrServer = Annotated[
     Annotated[Function, Tag("Function")]
     | Annotated[Custom, Tag("Custom")]
@@ -171,6 +172,8 @@ ToolOrServer = Annotated[
     | Annotated[ApplyPatch, Tag("ApplyPatch")]
     | Annotated[Computer, Tag("Computer")]
     | Annotated[HostedTool, Tag("HostedTool")]
+    | Annotated[FileSearch, Tag("FileSearch")]
+    | Annotated[WebSearch, Tag("WebSearch")]
     | Annotated[McpServer, Tag("McpServer")],
-    by_type("a tool", TOOL_TAGS | {"mcp": "McpServer"}, default="function", special=_hosted_tag),
+    by_type("a tool", TOOL_TAGS | SEARCH_TAGS | {"mcp": "McpServer"}, default="function", special=_hosted_tag),
 ]

@@ -13,6 +13,7 @@ from raysponse.core.request.builtin_tools import (
     Shell,
     is_beyond_client,
 )
+from raysponse.core.request.search import SEARCH_NAMES
 from raysponse.core.wire import JsonDict, Name, Wire, by_type, without_nulls
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
@@ -109,8 +110,8 @@ class HostedTool(Wire):
 
 
 HOSTED_TOOL_TYPES = (
-    *("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11"),
-    *("file_search", "code_interpreter", "image_generation", "programmatic_tool_calling", "clock", "video_read"),
+    *SEARCH_NAMES,  # Where they are not among a request's own tools, or this server can't run them.
+    *("code_interpreter", "image_generation", "programmatic_tool_calling", "clock", "video_read"),
 )
 TOOL_TAGS = {
     "function": "Function",

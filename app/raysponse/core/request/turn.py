@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from raysponse.core.request.items import Item
 from raysponse.core.request.mcp import McpServer
+from raysponse.core.request.search import Search
 from raysponse.core.request.settings import Settings
-from raysponse.core.request.tools import InputFormat, Namespace, Tool, ToolChoice
+from raysponse.core.request.tools import InputFormat, Tool, ToolChoice
 from raysponse.core.wire import JsonDict
 
 
@@ -25,6 +26,7 @@ class Turn:
     # Tools.
     tools: list[Tool] = field(default_factory=list)
     servers: list[McpServer] = field(default_factory=list)
+    searches: list[Search] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = None
@@ -42,6 +44,7 @@ class Turn:
     scores_prompt: bool = False
     summary: str | None = None
     encrypts_reasoning: bool = False
+    includes: frozenset[str] = frozenset()  # What the items of searches list.
     ignored: frozenset[str] = frozenset()
     echo: JsonDict = field(default_factory=dict)  # Fields that the response only repeats.
 
@@ -77,7 +80,7 @@ class LoadedTurn:
     history: list[Item] = field(default_factory=list)  # Of its previous response or its conversation.
     conversation_end: int | None = None  # How far the conversation had come.
     compared_outline: JsonDict | None = None  # Of the compared response's prompt, if that response was found.
-    server_tools: list[Namespace] = field(default_factory=list)  # As the model is shown them.
+    server_tools: list[Tool] = field(default_factory=list)  # As the model is shown them.
 
     @property
     def all_items(self) -> list[Item]:

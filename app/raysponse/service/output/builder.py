@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from raysponse.core.deltas import Append, Close, Delta, Open
 from raysponse.core.request.builtin_tools import BuiltinTool
 from raysponse.core.request.tools import Custom, ToolSearch
+from raysponse.core.wire import JsonDict
 from raysponse.service.output.builtin_calls import as_builtin
 from raysponse.service.output.custom_input import CustomInput
 from raysponse.service.output.events import (
@@ -44,12 +45,14 @@ class ResponseBuilder:
         *,
         has_summaries: bool = False,
         encrypt: Callable[[str], str] | None = None,
+        cite: Callable[[str], list[JsonDict]] | None = None,
     ) -> None:
         self.output: list[OutputItem] = []
         self._response_id = response_id
         self._toolbox = toolbox
         self._has_summaries = has_summaries
         self._encrypt = encrypt
+        self._cite = cite
         self._open: _OpenItem | None = None
 
     def next_id(self, prefix: str) -> str:
@@ -78,6 +81,8 @@ class ResponseBuilder:
         item = replace(self._open.item, text="".join(self._open.texts), status=status)  # type: ignore[arg-type]
         if isinstance(item, MessageItem):
             item = replace(item, logprobs=tuple(self._open.logprobs))
+        if isinstance(item, MessageItem) and self._cite:
+            item = replace(item, annotations=tuple(self._cite(item.text)))
         if isinstance(item, ReasoningItem) and self._encrypt:
             item = replace(item, encrypted=self._encrypt(item.text))
         if isinstance(item, CallItem) and self._open.builtin:

@@ -21,7 +21,7 @@ def echo(plan: Plan) -> JsonDict:
         "model": plan.model.name,
         "instructions": turn.instructions,
         "tools": [_tool(tool, plan) for tool in turn.tools if not isinstance(tool, HostedTool)]
-        + [server.wire() for server in turn.servers],
+        + [tool.wire() for tool in (*turn.searches, *turn.servers)],
         "tool_choice": _choice(turn.tool_choice) if isinstance(turn.tool_choice, Choice) else turn.tool_choice,
         "truncation": "auto" if turn.truncates else "disabled",
         "store": turn.store,

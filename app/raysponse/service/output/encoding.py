@@ -176,6 +176,16 @@ def encode_item(item: OutputItem) -> JsonDict:
             return {"type": "function_call", **head, **call, "arguments": item.text}
 
 
+def encode_history(output: Iterable[OutputItem]) -> list[JsonDict]:
+    """The items as later turns read them, with the search results that the client didn't ask to see."""
+
+    def unlisted(item: OutputItem) -> JsonDict:
+        results = item.unlisted_results if isinstance(item, ServerItem) else None
+        return {} if results is None else {"unlisted_results": results}
+
+    return [encode_item(item) | unlisted(item) for item in output]
+
+
 def _response(started: Started, status: str, output: list[JsonDict]) -> JsonDict:
     head = {"id": started.id, "object": "response", "created_at": started.created_at}
     not_known_yet = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
@@ -212,6 +222,8 @@ def _closing_steps(item: OutputItem) -> Iterator[Step]:
     match item:
         case MessageItem():
             part = _text_part(item)
+            for index, annotation in enumerate(item.annotations):
+                yield "output_text.annotation.added", {**CONTENT, "annotation_index": index, "annotation": annotation}
             yield "output_text.done", {**CONTENT, "text": item.text, "logprobs": part["logprobs"]}
             yield "content_part.done", {**CONTENT, "part": part}
         case ReasoningItem():
@@ -234,7 +246,8 @@ def _closing_steps(item: OutputItem) -> Iterator[Step]:
 
 
 def _text_part(item: MessageItem) -> JsonDict:
-    return {"type": "output_text", "text": item.text, "annotations": [], "logprobs": encode_logprobs(item.logprobs)}
+    logprobs = encode_logprobs(item.logprobs)
+    return {"type": "output_text", "text": item.text, "annotations": list(item.annotations), "logprobs": logprobs}
 
 
 def _reasoning_part(item: ReasoningItem, kind: str) -> JsonDict:

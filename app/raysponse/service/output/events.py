@@ -32,6 +32,7 @@ class MessageItem:
     status: Status = "in_progress"
     text: str = ""
     logprobs: tuple[TokenLogprob, ...] = ()
+    annotations: tuple[JsonDict, ...] = ()  # They are known only when it is done.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class ServerItem:
     fields: JsonDict
     steps: tuple[tuple[str, JsonDict], ...] = ()
     awaits_client: bool = False
+    unlisted_results: list[JsonDict] | None = None  # A search's, for later turns, where its fields don't list them.
 
 
 OutputItem = MessageItem | ReasoningItem | CallItem | ServerItem

@@ -23,10 +23,12 @@ from raysponse.core.request.items import (
     Result,
     SearchCall,
     SearchResult,
+    ServerSearch,
     Text,
     Thinking,
     TimeReminder,
 )
+from raysponse.core.wire import JsonDict
 from raysponse.service.planning.toolbox import SEARCH, entries_of, flat_name
 
 
@@ -72,6 +74,9 @@ def as_function_items(items: Iterable[Item]) -> Iterator[Item]:
                 if item.status != "incomplete":  # One that was never made has no result, and keeps its approval.
                     failure = item.error and f"The call failed: {json.dumps(item.error)}"
                     yield Result(call_id=call_id, output=[Text(text=failure or item.output or ""), *_images(item)])
+            case ServerSearch():
+                yield _call(item.id or item.name, item.name, {"query": item.query})
+                yield _result(item.id or item.name, _search_output(item))
             case AddedTools() | ConfigurationUpdate() | HostedCall() | McpListing() | McpApproval():
                 pass
             case _:
@@ -91,6 +96,18 @@ def _with_thinking_apart(message: Message) -> Iterator[Item]:
 def _images(call: McpCall) -> list[Part]:
     are_hidden = len(call.shown) < len(call.images or ())
     return [*call.shown, Text(text="[images, not shown]")] if are_hidden else [*call.shown]
+
+
+def _search_output(search: ServerSearch) -> str:
+    if search.error:
+        return f"The search failed. {search.error}"
+    return "\n\n".join(map(_passage, search.found)) or "Nothing was found."
+
+
+def _passage(result: JsonDict) -> str:
+    heading = result.get("filename") or result.get("url") or "result"
+    lines = [f"[{heading}]", *(result.get(name) for name in ("title", "snippet", "caption", "text"))]
+    return "\n".join(str(line) for line in lines if line)
 
 
 def _builtin_output(result: BuiltinResult) -> str:

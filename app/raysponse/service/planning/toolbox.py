@@ -7,6 +7,7 @@ from typing import NoReturn
 from raysponse.core.request.builtin_tools import BUILTIN_TOOLS, BuiltinTool
 from raysponse.core.request.items import AddedTools, Item, SearchResult
 from raysponse.core.request.output_spec import Callee, OutputSpec
+from raysponse.core.request.search import SEARCH_NAMES, WEB_SEARCH_TYPES
 from raysponse.core.request.tools import (
     HOSTED_TOOL_TYPES,
     Choice,
@@ -31,6 +32,10 @@ INPUT_SCHEMA = {
     "additionalProperties": False,
 }
 QUERY_SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+ADVICE = {
+    "mcp": " Give a server_url.",
+    **dict.fromkeys(WEB_SEARCH_TYPES, " It needs searxng_url in the server's config, and external_web_access."),
+}
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -142,10 +147,12 @@ class Toolbox:
         mode = (choice.mode or "auto") if is_list else "required"
         chosen = (choice.tools or []) if is_list else [choice]
         hosted_keys = {(tool.type, tool.server_label) for tool in hosted}
+        searches = {SEARCH_NAMES[search.type] for search in turn.searches}
+        hosted_types = [kind for kind in HOSTED_TOOL_TYPES if SEARCH_NAMES.get(kind) not in searches]
         runnable = {
             (one.type, one.name, one.namespace, one.server_label): one
             for one in chosen
-            if one.type not in HOSTED_TOOL_TYPES and (one.type, one.server_label) not in hosted_keys
+            if one.type not in hosted_types and (one.type, one.server_label) not in hosted_keys
         }
         if chosen and not runnable and mode != "none":
             _refuse_hosted("tool_choice", chosen[0].type)
@@ -158,6 +165,8 @@ class Toolbox:
         elif chosen.type == "mcp":
             of_server = [entry for entry in entries if entry.namespace_name == chosen.server_label]
             found = [entry for entry in of_server if chosen.name in (None, entry.own_name)]
+        elif chosen.type in SEARCH_NAMES:
+            found = [self.entries[SEARCH_NAMES[chosen.type]]]
         elif chosen.type in BUILTIN_TOOLS:
             found = [entry for entry in entries if isinstance(entry.tool, BUILTIN_TOOLS[chosen.type])]
         else:
@@ -173,8 +182,7 @@ class Toolbox:
 
 
 def _refuse_hosted(param: str, kind: str) -> NoReturn:
-    advice = " Give a server_url." if kind == "mcp" else ""
-    reason = f"This server can't run the tool {kind}, and the request leaves no other to call.{advice}"
+    reason = f"This server can't run the tool {kind}, and the request leaves no other to call.{ADVICE.get(kind, '')}"
     refuse(param, reason, "unsupported_parameter")
 
 

@@ -14,7 +14,7 @@ from raysponse.service.models.failover import FailoverStream
 from raysponse.service.models.parser_client import ParserClient
 from raysponse.service.models.served_model import ModelChanged, ServedModel
 from raysponse.service.output.builder import ResponseBuilder
-from raysponse.service.output.encoding import encode_item
+from raysponse.service.output.encoding import encode_history
 from raysponse.service.output.events import (
     CacheDiagnosis,
     Event,
@@ -37,6 +37,7 @@ from raysponse.service.reply.monitor import Monitor, Report
 from raysponse.service.state.journal import Journal
 from raysponse.service.state.stored_items import from_stored
 from raysponse.service.tools.runner import ToolRunner
+from raysponse.service.tools.search_tools import cite_results
 from raysponse.service.tools.server_tool import ServerTool
 from raysponse.store.encryption import Cipher
 
@@ -81,7 +82,10 @@ class Answer:
         self._report = report
         self._may_refuse = may_refuse
         encrypt = self._encrypt_reasoning if turn.encrypts_reasoning else None
-        self._builder = ResponseBuilder(report.id, plan.toolbox, has_summaries=bool(turn.summary), encrypt=encrypt)
+        cite = partial(cite_results, tools) if turn.searches else None
+        self._builder = ResponseBuilder(
+            report.id, plan.toolbox, has_summaries=bool(turn.summary), encrypt=encrypt, cite=cite
+        )
         self._tools = ToolRunner(tools, self._builder, journal, turn.max_tool_calls)
         self._is_planned = not plan.compaction  # Whether `plan` is the one to send next.
         self._summary_usage = Usage()
@@ -113,7 +117,7 @@ class Answer:
     def outcome(self, error: ApiError | None = None) -> Outcome:
         output = list(self._builder.output)
         if error:
-            if self._tools.has_called:  # A retry would make the calls again. SDKs retry any 500.
+            if self._tools.has_acted:  # A retry would make the calls again. SDKs retry any 500.
                 error = ApiError(error.message, error.param, error.code, 424, should_retry=False)
             return Outcome("error", output, self.usage, error=error)
         diagnosis = self._diagnose_cache()
@@ -222,7 +226,7 @@ class Answer:
 
     async def _replan(self, model: ServedModel, *, may_compact: bool = False) -> None:
         """Plans for the model to go on after what the response holds so far."""
-        output = from_stored([encode_item(item) for item in self._builder.output])
+        output = from_stored(encode_history(self._builder.output))
         turn = self._tools.next_turn(self._loaded.turn)
         onward = replace(self._loaded, turn=turn, items=[*self._loaded.items, *output])
         self.plan = await self._planner.plan(onward, model, may_compact=may_compact)

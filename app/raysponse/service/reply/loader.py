@@ -14,6 +14,7 @@ from raysponse.service.state.journal import Journal
 from raysponse.service.state.persistence import ItemStore
 from raysponse.service.tools.mcp_client import McpClient
 from raysponse.service.tools.mcp_tool import open_mcp_tool
+from raysponse.service.tools.search_tools import SearchTools
 from raysponse.service.tools.server_tool import ServerTool
 
 
@@ -23,6 +24,7 @@ class Loader:
     planner: Planner
     attachments: Attachments
     mcp: McpClient
+    searches: SearchTools
 
     async def load(self, turn: Turn, model: ServedModel, history: list[Item] | None = None) -> LoadedTurn:
         """`history` is for a caller that remembers the previous response itself."""
@@ -41,13 +43,18 @@ class Loader:
         history = await self.item_store.held_history(loaded.turn.tenant, response_id, len(loaded.items))
         return await self.planner.prune(replace(loaded, history=history), model)
 
-    async def configure(self, loaded: LoadedTurn, journal: Journal) -> tuple[LoadedTurn, list[ServerTool]]:
+    async def configure(
+        self, loaded: LoadedTurn, model: ServedModel, journal: Journal
+    ) -> tuple[LoadedTurn, list[ServerTool]]:
         """Applies the history's configuration updates, and opens the server tools that the turn then has."""
         if loaded.turn.compared_response_id:
             outline = await self.item_store.prompt_outline(loaded.turn.tenant, loaded.turn.compared_response_id)
             loaded = replace(loaded, compared_outline=outline)
-        loaded = replace(loaded, turn=with_updates(loaded.turn, loaded.all_items))
-        opened = [await open_mcp_tool(loaded, self.mcp, journal)]  # A new kind of server tool is added here.
-        tools: list[ServerTool] = [tool for tool in opened if tool]
-        declared = [namespace for tool in tools for namespace in tool.declare()]
+        turn = with_updates(loaded.turn, loaded.all_items)
+        loaded = replace(loaded, turn=self.searches.narrow(turn, journal))
+        tools = await self.searches.open(loaded, model.context_tokens, journal)
+        mcp_tool = await open_mcp_tool(loaded, self.mcp, journal)
+        if mcp_tool:
+            tools.append(mcp_tool)
+        declared = [declaration for tool in tools for declaration in tool.declare()]
         return replace(loaded, server_tools=declared), tools

@@ -17,7 +17,7 @@ from raysponse.core.request.turn import LoadedTurn, Turn
 from raysponse.core.tasks import keep_alive
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.output.echo import echo
-from raysponse.service.output.encoding import encode_response
+from raysponse.service.output.encoding import encode_history, encode_response
 from raysponse.service.output.events import Event, Finished, Interruption, KeepAlive, Started
 from raysponse.service.planning.plan import Plan
 from raysponse.service.reply.answer import Answer, EventBatches, Pipeline
@@ -169,7 +169,7 @@ class Reply:
             lease = context.leases.hold(turn.tenant, turn.conversation_id, self.id, is_held=bool(self._resumed))
             await self._stack.enter_async_context(lease)
         loaded = self._resumed.loaded if self._resumed else await context.loader.load(turn, self._model, self._history)
-        self.loaded, tools = await context.loader.configure(loaded, self._journal)
+        self.loaded, tools = await context.loader.configure(loaded, self._model, self._journal)
         planner = JournaledPlanner(context.pipeline.planner, self._journal, self._may_wait)
         plan = await planner.plan(self.loaded, self._model)
         if len(self.loaded.items) < MANY_ITEMS:
@@ -254,7 +254,7 @@ class Reply:
         assert self._started
         write = None
         if self.writer.has_work:
-            response = encode_response(self._started, finished)
+            response = encode_response(self._started, finished) | {"output": encode_history(finished.outcome.output)}
             outline = self._answer.prompt_outline() if self.turn.store else None
             write = partial(self.writer.finish, response=response, outline=outline, is_created=self._journal.is_durable)
         await self._journal.commit(self._context.database, finished, write)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from raysponse.core.errors import ApiError
 from raysponse.core.request.items import Item, McpApproval, McpApprovalRequest, McpCall, McpListing
 from raysponse.core.request.mcp import ListedTool, McpServer
-from raysponse.core.request.tools import Function, Namespace
+from raysponse.core.request.tools import Function, Namespace, Tool
 from raysponse.core.request.turn import LoadedTurn
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import ServerItem
@@ -47,6 +47,8 @@ async def open_mcp_tool(loaded: LoadedTurn, client: McpClient, journal: Journal)
 
 
 class McpTool:
+    is_repeatable = False
+
     def __init__(
         self, client: McpClient, offers: list[Offer], approved: list[McpApprovalRequest], items: list[Item]
     ) -> None:
@@ -67,7 +69,7 @@ class McpTool:
             (server, tools) for server, tools in offers if known.get(server.server_label) != tools
         )
 
-    def declare(self) -> list[Namespace]:
+    def declare(self) -> list[Tool]:
         return [_namespace(server, tools) for server, tools in self._offers]
 
     def handles(self, name: str) -> bool:

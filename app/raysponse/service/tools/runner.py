@@ -37,6 +37,7 @@ class ToolRunner:
         self._journal = journal
         self._max_calls = MAX_CALLS if max_calls is None else max_calls
         self._call_count = 0
+        self.has_acted = False  # Whether a call was made that may have changed something.
         self.pending = deque((tool, call) for tool in tools for call in tool.approved_calls())
         self._open: ToolCall | None = None
         self._started: deque[asyncio.Future[JsonDict]] = deque()  # Calls whose results are not yet in an item.
@@ -143,6 +144,7 @@ class ToolRunner:
         for call, is_skipped in zip(calls, skips, strict=True):
             if not (is_skipped or tool.begin(call, self._builder.next_id, is_skipped=False).awaits_client):
                 self._call_count += 1
+                self.has_acted |= not tool.is_repeatable
                 is_allowed = self._call_count <= self._max_calls
                 self._started.append(asyncio.ensure_future(_make(tool, call, is_allowed, was_begun)))
 
@@ -163,7 +165,7 @@ async def _make(tool: ServerTool, call: ToolCall, is_allowed: bool, was_begun: b
         return tool.failure("The limit on calls in one response was reached.")
     if arguments is None:
         return tool.failure("The arguments are not a JSON object.")
-    if was_begun:
+    if was_begun and not tool.is_repeatable:
         return tool.failure(INTERRUPTED)
     return await tool.call(call, arguments)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from raysponse.core.request.tools import Namespace
+from raysponse.core.request.tools import Tool
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import ServerItem
 
@@ -28,7 +28,9 @@ class ServerTool(Protocol):
     Its items come back as input in later turns. `planning/function_items.py` shows them to the model as calls.
     """
 
-    def declare(self) -> list[Namespace]:
+    is_repeatable: bool  # Whether its calls change nothing, so that one which was interrupted may be made again.
+
+    def declare(self) -> list[Tool]:
         """Its functions, as the model is shown them."""
 
     def handles(self, name: str) -> bool: ...
