@@ -4,6 +4,7 @@ python benchmarks/overlap.py
 """
 
 import asyncio
+import gc
 import json
 import random
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from raysponse.core.job import Budget, ConstraintSpec, Job, Sampling
-from raysponse.engine.engine import Engine
+from raysponse.engine.engine import Engine, collect_garbage_rarely
 from raysponse.engine.interface import Capacity, Sampled, Span
 
 TOKENIZER = Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -108,6 +109,8 @@ async def measure(streams: int, mix: str) -> str:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As Serve does in a replica.
+    collect_garbage_rarely()
     for streams in (64, 256):
         for mix in ("plain", "thinking", "mixed"):
             print(asyncio.run(measure(streams, mix)), flush=True)

@@ -13,7 +13,7 @@ from raysponse.core.progress import PROGRESS
 from raysponse.core.source.model_source import ModelSource
 from raysponse.core.tasks import keep_alive
 from raysponse.engine.admission import Admission
-from raysponse.engine.engine import Engine
+from raysponse.engine.engine import Engine, collect_garbage_rarely
 from raysponse.engine.interface import EngineStats, Runner
 from raysponse.engine.tier_setup import open_tiers
 
@@ -63,6 +63,7 @@ class ModelReplica:
         # The hub's branch may move on, so an ingress is told the very commit.
         loaded = config.model_dump() | {"revision": source.commit or config.revision}
         self._info = ModelInfo(fingerprint, self._engine.context_tokens, loaded)
+        collect_garbage_rarely()
         self._stuck_after_s = config.stuck_after_s
         self._admission = Admission(config.max_requests)
         self._metrics = EngineMetrics(config.served_name)

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from raysponse.core.errors import ApiError
 from raysponse.core.job import Budget, Job
+from raysponse.engine.detokenizer import TextStream
 from raysponse.engine.reasoning import Phase, ReasoningTracker
 
 Result = TypeVar("Result")
@@ -111,7 +111,7 @@ class ReasoningLimit:
         self._limit = limit
         self._tokenizer = tokenizer
         self._tracker = ReasoningTracker(budget, tokenizer, prompt)
-        self._stream = DecodeStream(skip_special_tokens=False)
+        self._stream = TextStream(tokenizer)
         self._is_inside_character = False
         self._endings = [tokenizer.encode(ending, add_special_tokens=False).ids for ending in budget.endings]
         self._forced: list[list[int]] = []  # What is left of each ending, once the limit is reached.
@@ -121,13 +121,16 @@ class ReasoningLimit:
         return bool(self._forced)
 
     def add(self, token: int) -> None:
-        text = self._stream.step(self._tokenizer, token) or ""
+        text = self._stream.step(token)
         self._is_inside_character = not text
         self._tracker.add(token, text)
-        self._forced = [ending[1:] for ending in self._forced if ending[0] == token and ending[1:]]
+        if self._forced:
+            self._forced = [ending[1:] for ending in self._forced if ending[0] == token and ending[1:]]
 
     def enforce(self, grammar: Grammar | None) -> None:
         """At the limit, begins those endings that the grammar admits."""
+        if self._tracker.reasoning_tokens < self._limit:
+            return
         grace = CHARACTER_GRACE_TOKENS if self._is_inside_character else 0
         is_spent = self._tracker.phase is Phase.REASONING and self._tracker.reasoning_tokens >= self._limit + grace
         if is_spent and not self._forced:

@@ -1,6 +1,7 @@
 """The engine: one thread that steps the batch, and a stream of chunks for each job."""
 
 import asyncio
+import gc
 import itertools
 import math
 import threading
@@ -24,6 +25,12 @@ from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 
 MAX_FAILURES_IN_A_ROW = 8  # After some CUDA errors every step fails, until the process is replaced.
+YOUNG_OBJECTS = 20_000  # More than a step of a full batch makes.
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that runs an engine. By default Python would search every step's objects for cycles."""
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 class Stepper:
