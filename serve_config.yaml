@@ -21,8 +21,10 @@ applications:
     import_path: raysponse.deployments.graph:build
     args:
       models:
-        - model: HuggingFaceTB/SmolLM2-360M-Instruct
+        - model: ibm-granite/granite-4.0-350m  # Calls tools. A request that names no model gets the first.
           autoscaling: {min_replicas: 1}
+        - model: HuggingFaceTB/SmolLM2-360M-Instruct  # Starts on its first request.
+          autoscaling: {min_replicas: 0, downscale_to_zero_delay_s: 900}
         - model: HuggingFaceTB/SmolLM3-3B  # Reasons and calls tools. Starts on its first request.
           autoscaling: {min_replicas: 0, downscale_to_zero_delay_s: 900}
         - model: sentence-transformers/all-MiniLM-L6-v2  # Embeds. Starts on its first request.

@@ -23,12 +23,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False)
 
 
-@app.callback(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct")
+@app.callback(epilog="Example: raysponse serve ibm-granite/granite-4.0-350m")
 def main() -> None:
     """The OpenAI Responses API for open-weight models, on Ray Serve."""
 
 
-@app.command(epilog="Example: raysponse serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8000")
+@app.command(epilog="Example: raysponse serve ibm-granite/granite-4.0-350m --port 8000")
 def serve(
     models: Annotated[
         list[str] | None, typer.Argument(help="Each a Hugging Face model name, REPO:QUANT, a folder or a GGUF.")

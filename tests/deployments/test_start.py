@@ -65,7 +65,8 @@ def test_a_misspelt_key(tmp_path, model, place):
 def test_the_shipped_config_keeps_the_small_model_warm_and_lets_the_others_sleep():
     (args,) = our_args(load(Path(__file__).parents[2] / "serve_config.yaml"))
     assert [(model.deployment_name, model.warm_replicas) for model in AppConfig(**args).models] == [
-        ("model-SmolLM2-360M-Instruct", 1),
+        ("model-granite-4.0-350m", 1),
+        ("model-SmolLM2-360M-Instruct", 0),
         ("model-SmolLM3-3B", 0),
         ("model-all-MiniLM-L6-v2", 0),
     ]
