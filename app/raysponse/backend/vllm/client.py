@@ -19,6 +19,7 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.reader import Counter, Gauge, get_metrics_snapshot
 
 from raysponse.backend.vllm.request import Parameters, Prompt, VllmToken, logprobs_of, text_prompt
 from raysponse.core.errors import ApiError, ReplicaLost, StartupError
@@ -27,24 +28,14 @@ from raysponse.engine.interface import EngineStats, Sampled
 from raysponse.media import decode
 
 
-class StepStats(StatLoggerBase):  # type: ignore[misc]
-    """What vLLM said of its last step."""
+class StepClock(StatLoggerBase):  # type: ignore[misc]
+    """When vLLM last finished a step. It reads none of the step's figures, whose fields change between releases."""
 
     def __init__(self) -> None:
         self.at = -math.inf
-        self.cache_use = 0.0
-        self.running = 0
-        self.waiting = 0
-        self.preemptions = 0
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *others: Any, **more: Any) -> None:
+    def record(self, *figures: Any, **more: Any) -> None:
         self.at = time.monotonic()
-        if scheduler_stats:
-            self.running = scheduler_stats.num_running_reqs
-            self.waiting = scheduler_stats.num_waiting_reqs + scheduler_stats.num_skipped_waiting_reqs
-            self.cache_use = scheduler_stats.kv_cache_usage
-        if iteration_stats:
-            self.preemptions += iteration_stats.num_preempted_reqs
 
     def log_engine_initialized(self) -> None:
         pass
@@ -60,11 +51,11 @@ class Client:
         built_for = current_platform.device_type
         if built_for != device:
             raise StartupError(f"The model's device is {device}, and vLLM here runs on {built_for or 'none'}.")
-        steps = StepStats()
-        self._steps = steps
+        clock = StepClock()
+        self._clock = clock
         try:
             engine_arguments = AsyncEngineArgs(**_typed(arguments))
-            self._llm = AsyncLLMEngine.from_engine_args(engine_arguments, stat_loggers=[lambda *_: steps])
+            self._llm = AsyncLLMEngine.from_engine_args(engine_arguments, stat_loggers=[lambda *_: clock])
         except Exception as error:
             raise StartupError(f"vLLM did not start: {' '.join(str(error).split())}") from error
         self._loras = {name: LoRARequest(name, id, str(adapters[name])) for id, name in enumerate(adapters, 1)}
@@ -91,15 +82,19 @@ class Client:
 
     @property
     def stepped_at(self) -> float:
-        return self._steps.at
+        return self._clock.at
 
     @property
     def stats(self) -> EngineStats:
-        steps = self._steps
+        """From vLLM's Prometheus metrics, whose names it keeps stable."""
+        metrics = {each.name: each.value for each in get_metrics_snapshot() if isinstance(each, Counter | Gauge)}
+        preemptions = metrics["vllm:num_preemptions"]
         if not self._llm.get_num_unfinished_requests():  # No step follows the last abort.
-            return EngineStats(0, 0, 0.0, 0.0, steps.preemptions)
+            return EngineStats(0, 0, 0.0, 0.0, preemptions)
+        running = int(metrics["vllm:num_requests_running"])
+        waiting = int(metrics["vllm:num_requests_waiting"])
         backlog = self._llm.get_num_queued_tokens() / self._step_tokens
-        return EngineStats(steps.running, steps.waiting, steps.cache_use, backlog, steps.preemptions)
+        return EngineStats(running, waiting, metrics["vllm:kv_cache_usage_perc"], backlog, preemptions)
 
     def close(self) -> None:
         self._llm.shutdown()
