@@ -44,6 +44,7 @@ MAX_INGRESS_MB = 400
 def config(nodes, version):
     two = {"autoscaling": {"min_replicas": 2, "max_replicas": 2}}
     model = {"model": str(nodes.model), "name": "main", "ray_actor_options": {"num_gpus": 0.25}}
+    model["stuck_after_s"] = 300 + version  # Only a change to its own entry restarts a model.
     return {"models": [model | two], "parser": two, "ingress": two, "retention_days": version}
 
 
