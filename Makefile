@@ -11,7 +11,7 @@ serve: install
 # Where Python writes no bytecode by itself, each of the tests' hundred processes would compile the project again.
 test: install
 	$(BIN)/python -m compileall -q app deployments tests/support
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # Emulation is slow, so this takes a few of the models and precisions. ARM_TESTS=neon takes all.
 ARM_TESTS ?= neon and (test_kernels or guesses or overflow or given_embeddings \

@@ -1,4 +1,7 @@
-"""Failures, updates and scaling on three nodes. The tests share one cluster, and the last kills a node of it."""
+"""Failures, updates and scaling on three nodes, of which only the head has the secrets.
+
+The tests share one cluster. It starts with a second application, which the first update removes.
+"""
 
 import json
 import os
@@ -13,11 +16,18 @@ from threading import Event
 import httpx
 import pytest
 
+from raysponse.core.errors import StartupError
+from raysponse.deployments.config.installation import Installation
+from raysponse.deployments.config.nodes import check_agreement
+from raysponse.deployments.config.schema import AppConfig
 from support.checkpoints import CAPABLE, MARKERS, SPECIAL, byte_tokenizer, write_checkpoint
-from support.nodes import lives, three_nodes
+from support.cluster import PATIENCE_S
+from support.nodes import lives, ray_nodes
 from support.reciter import CRASH, HANG_ONCE, LONG, REQUESTS, gist
 from support.scripted import wait_until
 from support.wire import TIDE, final_of, outline, read_events
+
+pytestmark = pytest.mark.ray
 
 AT_REST = {"ingress": 1, "parser": 1, "model-main": 2, "model-sleepy": 0}
 QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 1, "look_back_period_s": 2, "metrics_interval_s": 1}
@@ -31,16 +41,49 @@ def args(nodes):
             model | {"name": "main", "autoscaling": {"min_replicas": 2, "max_replicas": 2}},
             model | {"name": "sleepy"} | sleepy,
         ],
-        "parser": {"autoscaling": {"max_replicas": 1}},
     }
 
 
+def stages(**changes):
+    """Both always have an `autoscaling_config`, since adding one would have Serve restart them."""
+    alone = {"autoscaling_config": QUICK | {"max_replicas": 1}}
+    return [{"name": name} | alone | changes.get(name, {}) for name in ("ingress", "parser")]
+
+
+def brief_application(nodes):
+    """It shares the store, forgets at once, and is built on a worker."""
+    models = [{"model": str(nodes.model), "name": "main", "device": "cpu"}]
+    on_worker = {"name": "parser", "ray_actor_options": {"num_cpus": 0, "label_selector": {"role": "worker"}}}
+    args = {"models": models, "retention_days": 1e-5}
+    return {"name": "brief", "route_prefix": "/brief", "args": args, "deployments": [on_worker]}
+
+
+def at_brief(nodes, path):
+    return nodes.http.base_url.copy_with(path=f"/brief{path}")
+
+
+def wait_until_running(nodes, name):
+    wait_until(lambda: nodes.application(name)["status"] in ("RUNNING", "DEPLOY_FAILED"), PATIENCE_S, 0.25)
+    assert nodes.application(name)["status"] == "RUNNING", nodes.application(name)["message"]
+
+
 @pytest.fixture(scope="module")
-def cluster():
-    with three_nodes(tracing=True) as nodes:
-        nodes.deploy(args(nodes), [])
-        nodes.wait_for(AT_REST)
-        wait_until(nodes.is_serving)
+def heads_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("head")
+
+
+@pytest.fixture(scope="module")
+def cluster(heads_folder):
+    secrets = {"RAYSPONSE_API_KEY": "team=the-heads-key", "RAYSPONSE_DATA_DIR": str(heads_folder)}
+    with ray_nodes(worker_count=2, head_variables=secrets, tracing=True) as nodes:
+        nodes.http.headers["authorization"] = "Bearer the-heads-key"
+        nodes.deploy_all([{"args": args(nodes), "deployments": stages()}, brief_application(nodes)])
+        wait_until_running(nodes, "default")
+        wait_until_running(nodes, "brief")
+        wait_until(nodes.is_serving, PATIENCE_S)
+        # Stored now, so that other tests run while the newer waits for a sweep.
+        nodes.older = nodes.http.post("/responses", json={"input": "SAY Hi"}).json()["id"]
+        nodes.newer_of_brief = nodes.http.post(at_brief(nodes, "/v1/responses"), json={"input": "SAY Hi"}).json()["id"]
         nodes.undisturbed = [gist(reply) for reply in stream_all(nodes, lambda: None)]
         yield nodes
 
@@ -97,6 +140,14 @@ def under_load(nodes, streams, **request):
     assert {reply["status"] for reply in replies} == {"completed"}
 
 
+def test_the_heads_secrets_hold_wherever_the_build_runs(nodes, heads_folder):
+    models = at_brief(nodes, "/v1/models")
+    assert (httpx.get(models).status_code, nodes.http.get(models).status_code) == (401, 200)
+    assert httpx.get(at_brief(nodes, "/ready")).status_code == 200
+    for name in ("store.db", "encryption.key"):
+        assert ((heads_folder / name).exists(), (nodes.folder / name).exists()) == (True, False)
+
+
 def test_a_trace_crosses_all_three_stages(nodes):
     stages = defaultdict(set)
     for file in nodes.folder.glob("ray/session_latest/logs/serve/spans/replica_*"):
@@ -114,7 +165,7 @@ def test_a_stuck_engine_loses_its_streams_and_is_replaced(nodes):
     before = nodes.pids("model-main")
     reply = nodes.http.post("/responses", json={"input": f"SAY one{HANG_ONCE}two"}).json()
     assert reply["output"][0]["content"][0]["text"] == f"one{HANG_ONCE}two"
-    wait_until(lambda: len(before & nodes.pids("model-main")) == 1, pause_s=0.25)
+    wait_until(lambda: len(before & nodes.pids("model-main")) == 1, PATIENCE_S, 0.25)
 
 
 def test_a_request_that_crashes_replicas_fails_alone(nodes):
@@ -144,8 +195,13 @@ def test_the_dashboard_names_only_metrics_that_exist(nodes):
             reply.status_code for reply in pool.map(lambda one: nodes.http.post("/responses", json=one), crowd)
         } == {200}
     with suppress(AssertionError):
-        wait_until(lambda: named <= exported(), pause_s=1)
+        wait_until(lambda: named <= exported(), PATIENCE_S, 1)
     assert named - exported() == set()
+
+
+def test_one_apps_retention_spares_the_others_responses(nodes):
+    wait_until(lambda: nodes.http.get(f"/responses/{nodes.newer_of_brief}").status_code == 404, PATIENCE_S, 0.25)
+    assert nodes.http.get(f"/responses/{nodes.older}").status_code == 200
 
 
 def test_defaults_change_with_no_restart(nodes):
@@ -153,14 +209,19 @@ def test_defaults_change_with_no_restart(nodes):
         return nodes.http.post("/responses/explain", json={"input": "Hi"}).json()["settings"]["temperature"]
 
     before = nodes.pids("ingress")
-    nodes.deploy(args(nodes), [{"name": "ingress", "user_config": {"defaults": {"main": {"temperature": 0.25}}}}])
-    wait_until(lambda: temperature() == {"value": 0.25, "source": "deployment"}, pause_s=0.25)
+    nodes.deploy(args(nodes), stages(ingress={"user_config": {"defaults": {"main": {"temperature": 0.25}}}}))
+    wait_until(lambda: temperature() == {"value": 0.25, "source": "deployment"}, PATIENCE_S, 0.25)
     assert nodes.pids("ingress") == before
 
 
 def test_a_model_wakes_grows_alone_refuses_a_flood_and_sleeps_again(nodes):
+    def state():
+        return nodes.http.get("/models/sleepy").json()["status"]["state"]
+
+    assert state() == "asleep"
     with under_load(nodes, 5, model="sleepy", input=f"SAY {LONG}"):
         nodes.wait_for(AT_REST | {"model-sleepy": 2})
+        wait_until(lambda: state() == "ready", PATIENCE_S, 0.25)
     with ThreadPoolExecutor(24) as pool:
         request = {"model": "sleepy", "input": f"SAY {LONG}", "stream": True}
         replies = list(pool.map(lambda _: nodes.http.post("/responses", json=request), range(24)))
@@ -168,13 +229,13 @@ def test_a_model_wakes_grows_alone_refuses_a_flood_and_sleeps_again(nodes):
     nodes.wait_for(AT_REST)
 
 
-@pytest.mark.parametrize(("stage", "target"), [("ingress", 2), ("parser", 0.01)])
+@pytest.mark.parametrize(("stage", "target"), [("ingress", 1), ("parser", 0.01)])
 def test_a_stage_grows_alone_and_shrinks_under_running_streams(nodes, stage, target):
     def scale(**autoscaling):
-        nodes.deploy(args(nodes), [{"name": stage, "autoscaling_config": QUICK | autoscaling}])
+        nodes.deploy(args(nodes), stages(**{stage: {"autoscaling_config": QUICK | autoscaling}}))
 
     scale(max_replicas=2, target_ongoing_requests=target)
-    with under_load(nodes, 6, **REQUESTS["reasoning"]):
+    with under_load(nodes, 3, **REQUESTS["reasoning"]):
         nodes.wait_for(AT_REST | {stage: 2})
         scale(max_replicas=1)
         nodes.wait_for(AT_REST)
@@ -186,9 +247,9 @@ def test_a_rolling_update_to_another_model_gives_no_error_and_no_wrong_answer(no
     tokenizer = byte_tokenizer(special=SPECIAL[::-1], markers=MARKERS[::-1])
     nodes.model = write_checkpoint(nodes.folder / "successor", CAPABLE, 100_000, tokenizer).folder
     (nodes.model / "model.safetensors").touch()
-    with under_load(nodes, 3, **REQUESTS["call"]) as replies:
-        nodes.deploy(args(nodes), [])
-        wait_until(lambda: not any(map(lives, before)), 180, 0.25)
+    with under_load(nodes, 2, **REQUESTS["call"]) as replies:
+        nodes.deploy(args(nodes), stages())
+        wait_until(lambda: not any(map(lives, before)), PATIENCE_S, 0.25)
         nodes.wait_for(AT_REST)
     expected = nodes.undisturbed[list(REQUESTS).index("call")]
     assert [gist(reply) for reply in replies] == [expected] * len(replies)
@@ -211,7 +272,7 @@ def test_a_run_outlives_its_ingress(nodes):
             seen.append(event)
             if len(seen) == 6:
                 kill(*nodes.pids("ingress"))
-    wait_until(nodes.is_serving, 120, 0.25)
+    wait_until(nodes.is_serving, PATIENCE_S, 0.25)
     retried = list(read_events(nodes.http.post("/responses", json=body, headers={"Idempotency-Key": "a"})))
     assert (retried[: len(seen)], len(retried) > len(seen)) == (seen, True)
     assert gist(final_of(retried)) == nodes.undisturbed[list(REQUESTS).index("reasoning")]
@@ -222,3 +283,11 @@ def test_streams_outlive_their_node(nodes):
     survive(nodes, lambda: nodes.kill_node(where[nodes.last_to_prefill()]))
     nodes.wait_for(AT_REST)
     assert [stats["cache_use"] for stats in nodes.ask_each("model-main", "record_autoscaling_stats")] == [0, 0]
+
+
+def test_a_worker_that_disagrees_with_the_head_stops_the_start(nodes):
+    nodes.add_worker({"RAYSPONSE_API_KEY": "team=another-key"})
+    with pytest.raises(StartupError, match="RAYSPONSE_API_KEY differs between the head node and the node"):
+        nodes.call(Installation.of, AppConfig(models=[{"model": "any"}]))
+    with pytest.raises(StartupError, match="but not on a head without keys"):
+        nodes.call(check_agreement, {}, "a head without keys")

@@ -1,27 +1,24 @@
-"""What only real Ray, a real model and the real SDK can show. The tests share one server, and the last stops it."""
+"""What only real Ray, a real model and the real SDK can show. The tests share one server, and the last kills it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
+import openai
 import psutil
 import pytest
+from websockets.exceptions import InvalidStatus
 
-from support.cluster import SMALL_MODEL, served, write_config
-from support.scripted import wait_until
+from support.cluster import PATIENCE_S, SMALL_MODEL, served, write_config
+from support.nodes import lives
+from support.scripted import scripted_server, wait_until
 from support.wire import TIDE, final_of, read_events
 
+pytestmark = pytest.mark.ray
+
 QUESTION = "What is the capital of France?"
-SLEEPING_WITH_PLUGIN = {"tool_parser": "shout", "autoscaling": {"min_replicas": 0}}
-PLUGIN = """
-from raysponse.plugins import *
-
-@parser_named("shout")
-class Shout:
-    def __init__(self, tools):
-        self.text = ""
-
-    def feed(self, text, finish):
-        self.text += text.upper()
-        return [Open("message"), Append(self.text), Close()] if finish else []
-"""
+KEY = "a-very-secret-key"
+WITH_KEY = {"authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +26,10 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     for name in ("app", "configs", "deployments"):
         (folder / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
-    (folder / "shout.py").write_text(PLUGIN)
-    models = [{"model": SMALL_MODEL}, {"model": SMALL_MODEL, "name": "shout", **SLEEPING_WITH_PLUGIN}]
-    with served(folder, "--config", write_config(folder, models=models, plugins=["shout.py"])) as running:
+    models = [{"model": SMALL_MODEL, "threads": 1, "draft": "none"}]
+    config = write_config(folder, models=models, ingress={"autoscaling": {"min_replicas": 2}})
+    with served(folder, "--config", config, "--api-key", KEY, "--store", "sqlite:///kept.db") as running:
+        running.sdk.api_key = KEY
         yield running
 
 
@@ -43,7 +41,8 @@ def test_the_sdk_streams_an_answer(server):
 
 def test_a_reply_with_tools_passes_through_the_parser(server):
     body = {"input": QUESTION, "tools": [TIDE], "max_output_tokens": 8, "ignore_eos": True, "stream": True}
-    reply = httpx.post(f"{server.url}/v1/responses", json=body, headers={"x-request-id": "mine"}, timeout=60)
+    headers = WITH_KEY | {"x-request-id": "mine"}
+    reply = httpx.post(f"{server.url}/v1/responses", json=body, headers=headers, timeout=PATIENCE_S)
     assert final_of(list(read_events(reply)))["usage"]["output_tokens"] == 8
     assert reply.headers["x-request-id"] == "mine"
 
@@ -52,30 +51,60 @@ def test_only_the_model_loads_torch(server):
     def has_torch(deployment):
         return [any("libtorch" in area.path for area in one.memory_maps()) for one in server.replicas(deployment)]
 
-    assert [has_torch(name) for name in ("ingress", "parser", "model-")] == [[False], [False], [True]]
+    assert [has_torch(name) for name in ("ingress", "parser", "model-")] == [[False, False], [False], [True]]
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_stops_the_model(server, stream):
     (model,) = server.replicas("model-")
     body = {"input": QUESTION, "ignore_eos": True, "stream": stream}
-    url = f"{server.url}/v1/responses"
+    request = {"url": f"{server.url}/v1/responses", "json": body, "headers": WITH_KEY}
     if stream:
-        with httpx.stream("POST", url, json=body, timeout=60) as reply:
+        with httpx.stream("POST", **request, timeout=PATIENCE_S) as reply:
             next(event for event in read_events(reply) if "delta" in event)
     else:
         with pytest.raises(httpx.ReadTimeout):
-            httpx.post(url, json=body, timeout=1)
-    wait_until(lambda: model.cpu_percent(0.5) < 15, timeout_s=15)  # The whole context would take minutes.
+            httpx.post(**request, timeout=1)
+    worked_s = model.cpu_times().user
+    wait_until(lambda: model.cpu_percent(0.5) < 5, PATIENCE_S)
+    assert model.cpu_times().user - worked_s < 10  # The whole context would take a minute of a core or more.
 
 
-def test_a_sleeping_model_wakes_and_its_plugin_runs_in_the_parser(server):
-    reply = server.sdk.responses.create(model="shout", input=QUESTION, temperature=0, max_output_tokens=6)
-    assert reply.output_text == "THE CAPITAL OF FRANCE IS PARIS"
+def test_a_chain_goes_on_through_either_ingress(server):
+    previous = None
+    sizes = []
+    for _ in range(6):
+        reply = server.sdk.responses.create(input="Hi", previous_response_id=previous, max_output_tokens=2)
+        previous = reply.id
+        sizes.append(reply.usage.input_tokens)
+    assert sorted(set(sizes)) == sizes
 
 
-def test_ctrl_c_leaves_no_process_and_the_log_holds_no_user_text(server):
-    descendants = server.descendants()
-    assert server.interrupt() == 0
-    assert [one for one in descendants if one.is_running() and one.status() != psutil.STATUS_ZOMBIE] == []
-    assert "France" not in server.log.read_text()
+def test_a_websocket_needs_the_key_too(server):
+    with pytest.raises(InvalidStatus, match="401"), server.sdk.with_options(api_key="wrong").responses.connect():
+        pass
+
+
+def test_the_key_and_the_users_text_are_in_no_command_line_or_log(server):
+    lines = [" ".join(one.cmdline()) for one in (psutil.Process(server.process.pid), *server.descendants())]
+    assert [text for text in (*lines, server.log.read_text()) if KEY in text or "France" in text] == []
+
+
+def test_sigkill_of_the_launcher_leaves_no_process_and_loses_no_answered_response(server, tmp_path):
+    answered = []
+
+    def ask_until_it_dies():
+        with suppress(openai.APIError):
+            for _ in range(500):
+                answered.append(server.sdk.responses.create(input="Hi", max_output_tokens=1))
+
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(8):
+            pool.submit(ask_until_it_dies)
+        wait_until(lambda: len(answered) >= 60, PATIENCE_S)
+        pids = [process.pid for process in server.descendants()]
+        server.process.kill()
+        wait_until(lambda: not any(map(lives, pids)), PATIENCE_S)
+    with scripted_server(tmp_path, f"sqlite:///{server.log.with_name('kept.db')}", [KEY]) as successor:
+        successor.sdk.api_key = KEY
+        assert [successor.sdk.responses.retrieve(one.id) for one in answered] == answered

@@ -1,13 +1,16 @@
 """A start that can't work says why in one sentence, before Ray is started."""
 
+import os
 import shutil
 import socket
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from typer.testing import CliRunner
 
 from backend.cpu.fused_models import configure, random_model
 from backend.tiny_models import needs_kernels
@@ -15,17 +18,32 @@ from raysponse.core.errors import StartupError
 from raysponse.core.source.model_source import ModelSource
 from raysponse.deployments import graph
 from raysponse.deployments.cli import preflight
+from raysponse.deployments.cli.main import app
 from raysponse.deployments.cli.serve_file import load, our_args
 from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.schema import AppConfig, ModelConfig
 from raysponse.store.schema import FORMAT_TABLE
-from support.cluster import RAYSPONSE, environment, free_port, write_config
+from support.cluster import PATIENCE_S, RAYSPONSE, environment, free_port, write_config
 
 
 def complaint(folder, *arguments, port=None):
-    command = [RAYSPONSE, "serve", *arguments, "--port", str(port or free_port())]
+    with (
+        chdir(folder),
+        patch.dict(os.environ, environment(folder)),
+        patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+    ):
+        result = CliRunner().invoke(
+            app, ["serve", *arguments, "--port", str(port or free_port())], catch_exceptions=False
+        )
+    assert result.exit_code == 1
+    return result.stderr.splitlines()[-1]
+
+
+def complaint_of_process(folder, *arguments):
+    """For flags with secrets, which the command hides by replacing its process."""
+    command = [RAYSPONSE, "serve", *arguments, "--port", str(free_port())]
     offline = environment(folder) | {"HF_HUB_OFFLINE": "1"}
-    result = subprocess.run(command, cwd=folder, env=offline, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, cwd=folder, env=offline, capture_output=True, text=True, timeout=PATIENCE_S)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
@@ -78,7 +96,7 @@ def test_an_unknown_parser_lists_the_known_ones(tmp_path):
 
 
 def test_a_tenant_with_an_empty_key(tmp_path):
-    assert "empty API key" in complaint(tmp_path, "any/model", "--api-key", "research=")
+    assert "empty API key" in complaint_of_process(tmp_path, "any/model", "--api-key", "research=")
 
 
 def test_an_open_address_without_a_key(tmp_path):
@@ -108,7 +126,7 @@ def test_serves_own_commands_refuse_an_open_address_too(tmp_path, monkeypatch):
 
 def test_a_lost_encryption_key_is_not_replaced_and_the_store_stays_as_the_earlier_release_left_it(tmp_path):
     store = shutil.copy(Path(__file__).parents[1] / "store/formats/1.db", tmp_path)
-    assert "encryption key" in complaint(tmp_path, "any/model", "--store", f"sqlite:///{store}")
+    assert "encryption key" in complaint_of_process(tmp_path, "any/model", "--store", f"sqlite:///{store}")
     assert list(tmp_path.rglob("encryption.key")) == []
     with closing(sqlite3.connect(store)) as db:
         assert db.execute(f"SELECT version_num FROM {FORMAT_TABLE}").fetchall() == [("1",)]

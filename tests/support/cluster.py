@@ -17,6 +17,7 @@ from support.scripted import wait_until
 
 RAYSPONSE = str(Path(sys.executable).with_name("raysponse"))
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE_S = 300  # Only a failure takes this long, however busy the machine is.
 
 
 def free_port():
@@ -61,7 +62,7 @@ class Server:
         """Ctrl-C, which a terminal sends to the whole group."""
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGINT)
-        return self.process.wait(60)
+        return self.process.wait(PATIENCE_S)
 
 
 @contextmanager

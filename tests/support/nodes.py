@@ -16,11 +16,12 @@ import psutil
 
 from raysponse.deployments.cli.ray_environment import local_ray_environment
 from support.checkpoints import CAPABLE, write_checkpoint
-from support.cluster import free_port
+from support.cluster import PATIENCE_S, free_port
 from support.scripted import wait_until
 from support.wire import read_events
 
-WORKER = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 80 << 20}  # Ray takes our word for the GPU.
+# Ray takes our word for the GPU.
+WORKER = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 80 << 20, "include_log_monitor": False}
 
 
 class Driver:
@@ -41,7 +42,7 @@ class Driver:
         from ray.serve._private.api import serve_start
         from ray.serve.schema import TracingConfig
 
-        head = WORKER | {"num_cpus": 0, "num_gpus": 0, "include_dashboard": False}  # As KubeRay's.
+        head = WORKER | {"num_cpus": 0, "num_gpus": 0, "no_monitor": True, "include_dashboard": False}  # As KubeRay's.
         with patch.dict(os.environ, head_variables):
             self.cluster = Cluster(initialize_head=True, head_node_args=head)
         self.workers = []
@@ -105,7 +106,7 @@ class Nodes:
     def __init__(self, folder, pool, port):
         self.folder = folder
         self.model = write_checkpoint(folder / "model", CAPABLE).folder
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=120, limits=httpx.Limits())
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}/v1", timeout=PATIENCE_S, limits=httpx.Limits())
         (self.model / "model.safetensors").touch()
         self._pool = pool
 
@@ -114,15 +115,18 @@ class Nodes:
 
     def replicas(self, deployment, states=("RUNNING",)):
         """Those in one of these states whose process lives."""
-        replicas = self.application()["deployments"].get(deployment, {}).get("replicas", [])
-        return [one for one in replicas if one["state"] in states and lives(one["pid"])]
+        return _replicas(self.application(), deployment, states)
 
     def pids(self, deployment):
         """Of those that serve. A replica has applied a new `user_config` before Serve stops calling it UPDATING."""
         return {replica["pid"] for replica in self.replicas(deployment, ("RUNNING", "UPDATING"))}
 
     def wait_for(self, counts):
-        wait_until(lambda: all(len(self.replicas(name)) == count for name, count in counts.items()), 180, 0.25)
+        def has_counts():
+            application = self.application()
+            return all(len(_replicas(application, name, ["RUNNING"])) == count for name, count in counts.items())
+
+        wait_until(has_counts, PATIENCE_S, 0.25)
 
     def is_serving(self):
         with suppress(httpx.TransportError):
@@ -136,13 +140,14 @@ class Nodes:
             yield from read_events(reply)
 
 
+def _replicas(application, deployment, states):
+    replicas = application["deployments"].get(deployment, {}).get("replicas", [])
+    return [one for one in replicas if one["state"] in states and lives(one["pid"])]
+
+
 def lives(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
-
-def three_nodes(tracing=False):
-    return ray_nodes(worker_count=2, tracing=tracing)
 
 
 @contextmanager
