@@ -50,7 +50,7 @@ def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Applic
         max_queued_requests=1024,
         backpressure_config={"status_code": 429, "retry_after_s": RETRY_AFTER_S},
     )
-    application: serve.Application = ingress.bind(args, installation, models, encoders, parser.bind(args))
+    application: serve.Application = ingress.bind(args, installation, models, encoders, parser.bind(args.plugins))
     return application
 
 
