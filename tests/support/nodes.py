@@ -21,7 +21,7 @@ from support.scripted import wait_until
 from support.wire import read_events
 
 # Ray takes our word for the GPU.
-WORKER = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 80 << 20, "include_log_monitor": False}
+WORKER = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 80 << 20}
 
 
 class Driver:
@@ -42,7 +42,13 @@ class Driver:
         from ray.serve._private.api import serve_start
         from ray.serve.schema import TracingConfig
 
-        head = WORKER | {"num_cpus": 0, "num_gpus": 0, "no_monitor": True, "include_dashboard": False}  # As KubeRay's.
+        head = WORKER | {
+            "num_cpus": 0,
+            "num_gpus": 0,
+            "no_monitor": True,
+            "include_log_monitor": False,
+            "include_dashboard": False,
+        }  # As KubeRay's.
         with patch.dict(os.environ, head_variables):
             self.cluster = Cluster(initialize_head=True, head_node_args=head)
         self.workers = []
