@@ -140,4 +140,5 @@ def test_an_open_address_and_a_key_that_would_be_lost_are_warned_of(tmp_path, mo
         return [" ".join(text.split()[:2]) for text in installation.warnings(host)]
 
     assert warnings("127.0.0.1") == warnings("::1", store="postgresql://db/x", encryption_key="k" * 16) == []
-    assert warnings("0.0.0.0", store="postgresql://db/x") == ["The API", "Set RAYSPONSE_ENCRYPTION_KEY:"]
+    assert warnings("0.0.0.0", allow_no_api_key=True) == ["The API"]
+    assert warnings("127.0.0.1", store="postgresql://db/x") == ["Set RAYSPONSE_ENCRYPTION_KEY:"]
