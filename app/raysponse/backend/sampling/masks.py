@@ -67,4 +67,5 @@ def _bits(tokens: frozenset[int], width: int) -> int:
 @cache
 def _addends(device: torch.device) -> torch.Tensor:
     """What each byte of a mask adds to its eight logits. A look-up and a sum cost less than unpacking and filling."""
-    return torch.tensor([[0 if byte >> bit & 1 else -torch.inf for bit in range(8)] for byte in range(256)]).to(device)
+    addends = [[0 if byte >> bit & 1 else -torch.inf for bit in range(8)] for byte in range(256)]
+    return torch.tensor(addends).to(device, non_blocking=True)
