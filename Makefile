@@ -21,9 +21,10 @@ ARM_TESTS ?= neon and (test_kernels or guesses or overflow or given_embeddings \
 test-arm: install
 	$(BIN)/pytest -p backend.cpu.arm_emulator tests/backend/cpu -k '$(ARM_TESTS)'
 
-# Without a GPU: the kernels run in Triton's interpreter, and are then compiled for each kind of GPU.
+# Without a GPU: the kernels run in Triton's interpreter, steps run on fake tensors, and the kernels are compiled for
+# each kind of GPU.
 test-cuda: install
-	TRITON_INTERPRET=1 $(BIN)/pytest tests/backend/cuda
+	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 tests/backend/cuda
 	COMPILE_FOR_GPUS=1 $(BIN)/pytest --numprocesses 2 tests/backend/cuda/test_gpu_compiles.py
 
 test-clients: install .venv-clients/installed examples/node_modules/.installed

@@ -69,6 +69,8 @@ def test_attention(gpu, layer, is_int8):
     from raysponse.backend.cuda.triton_attention import TritonAttention
     from raysponse.backend.cuda.triton_layers import store
 
+    if layer.is_latent and gpu.capability == 75:
+        pytest.skip("A latent exceeds a T4's shared memory, so the check at load chooses torch's attention.")
     spans = [DECODE, CHUNK] if gpu.capability >= 80 else [DECODE]  # Before Ampere, chunks go to torch.
     query = gpu.empty(3, layer.heads, layer.head_size)
     key = gpu.empty(3, layer.kv_heads, layer.head_size)
