@@ -246,4 +246,4 @@ def test_a_batch_job_takes_little_of_a_step_and_none_of_one_that_reads_a_live_pr
     bench.add(Job(text(9, seed=1), 2))
     bench.step()
     bench.step()
-    assert bench.spans == [[(0, 4)], [(1, 9)], [(1, 1), (0, 4)]]
+    assert bench.spans == [[(0, 2)], [(1, 9)], [(1, 1), (0, 1)]]

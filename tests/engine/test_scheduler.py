@@ -31,9 +31,9 @@ class Bench:
     drafter = None
     pages = {}
 
-    def __init__(self, block_count=64, step_tokens=16, max_sequences=8):
-        self.capacity = Capacity(4, block_count, step_tokens, context_tokens=4 * block_count)
-        self.scheduler = Scheduler(self, max_sequences)
+    def __init__(self, block_count=64, step_tokens=16, max_sequences=8, free_rows=0):
+        self.capacity = Capacity(4, block_count, step_tokens, context_tokens=4 * block_count, free_rows=free_rows)
+        self.scheduler = Scheduler(self, max_sequences, speculate=False)
         self.cache, self.outputs, self.cached, self.computed = {}, [], {}, 0
         self.scores = []
 
@@ -79,7 +79,8 @@ def test_output_survives_batching_sharing_chunking_preemption_and_departures(see
     bench = Bench(rng.randint(13, 30), rng.choice([1, 5, 16, 64]), rng.randint(1, 8))
     stem, jobs, departed = rng.choices(range(3), k=24), [], set()
     for _ in range(20):
-        jobs.append(Job(stem[: rng.randint(0, 24)] + rng.choices(range(3), k=rng.randint(1, 8)), rng.randint(1, 20)))
+        prompt = stem[: rng.randint(0, 24)] + rng.choices(range(3), k=rng.randint(1, 8))
+        jobs.append(Job(prompt, rng.randint(1, 20), is_batch=rng.random() < seed % 2 / 2))
         bench.add(jobs[-1])
         for _ in range(rng.randint(0, 3)):
             if bench.scheduler.sequences:
@@ -113,6 +114,21 @@ def test_a_long_prompt_does_not_pause_a_decode():
     for _ in range(5):
         bench.step()
     assert [len(output) for output in bench.outputs] == [6, 0]
+
+
+def test_batch_jobs_take_small_steps_none_of_a_live_prompts_and_the_free_rows_of_its_decodes():
+    bench = Bench(block_count=256, step_tokens=128, max_sequences=64, free_rows=4)
+
+    def tokens_in_next_step():
+        before = bench.computed
+        bench.step()
+        return bench.computed - before
+
+    for _ in range(20):
+        bench.add(Job([1, 2, 0], 50, is_batch=True))
+    assert [tokens_in_next_step() for _ in range(10)] == [8] * 10
+    bench.add(Job([0] * 30, 3))
+    assert [tokens_in_next_step() for _ in range(4)] == [30, 4, 4, 8]
 
 
 def test_a_short_prompt_overtakes_a_long_one_and_no_budget_is_wasted():

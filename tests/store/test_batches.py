@@ -137,6 +137,7 @@ def test_a_busy_model_is_waited_for_and_every_job_is_marked(server, monkeypatch)
     monkeypatch.setattr(server.service.model("capable"), "generate", generate)
     batch = wait_for(server, start(server, [line("a", input="SAY a"), line("b", input="SAY b", store=False)]))
     assert said(server, batch) == {"a": "a", "b": "b"}
+    assert [job.is_batch for job in jobs] == [True] * 8
 
 
 def test_another_tenant_sees_nothing(server):

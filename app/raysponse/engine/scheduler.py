@@ -1,6 +1,7 @@
 """Which positions of which sequences the next forward pass computes, and what follows from its results."""
 
 import itertools
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -18,7 +19,7 @@ from raysponse.engine.sequence import RUNNING, Sequence, Status
 from raysponse.engine.speculation import OVERLAP_GAIN, Allotment, DrafterPolicy, allot_drafts
 
 MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
-BATCH_STEP_SHARE = 8  # Batch jobs' prompts get one in so many of a step's tokens, so that an arrival waits little.
+BATCH_STEP_SHARE = 16  # Batch jobs get at most one in so many of a step's tokens, so that an arrival waits little.
 CROWDED_SHARE = 0.75  # Of the free rows. A batch this large can't gain enough by drafts to forgo overlap.
 
 Outputs = dict[int, Chunk | ApiError]  # By key.
@@ -34,6 +35,11 @@ class _Step:
     is_ahead: bool  # Whether another step is running.
     spans: list[Span] = field(default_factory=list)
     underway: set[bytes] = field(default_factory=set)  # The hashes of the blocks that prompts are filling.
+
+
+def _live_count(batch: list[Sequence]) -> int:
+    """How many come before the batch jobs."""
+    return bisect_left(batch, True, key=lambda sequence: sequence.job.is_batch)
 
 
 class Scheduler:
@@ -131,7 +137,8 @@ class Scheduler:
     def _plan(self, batch: list[Sequence], running: list[Span] | None) -> list[Span]:
         decoding = [sequence.is_decoding for sequence in batch]
         budget = self._capacity.step_tokens - sum(decoding)
-        batch_budget = max(1, self._capacity.step_tokens // BATCH_STEP_SHARE)
+        live = _live_count(batch)
+        batch_budget = self._spare_rows(batch[:live]) - sum(decoding[live:]) if live < len(batch) else 0
         step = _Step(budget, MAX_SCORED_POSITIONS, batch_budget, is_ahead=running is not None)
         if running and not all(decoding):
             for span in running:
@@ -179,7 +186,20 @@ class Scheduler:
         queue = self._sorted_queue()
         if self._sitting_out:
             queue = [sequence for sequence in queue if sequence.key not in self._sitting_out]
-        return queue[: 1 if self._quarantined else self._max_sequences]
+        if self._quarantined:
+            return queue[:1]
+        batch = queue[: self._max_sequences]
+        live = _live_count(batch)
+        return batch[: live + self._spare_rows(batch[:live])] if live < len(batch) else batch
+
+    def _spare_rows(self, live: list[Sequence]) -> int:
+        """How many tokens batch jobs may add to a step of these sequences."""
+        most = self._capacity.step_tokens // BATCH_STEP_SHARE
+        if not all(sequence.is_decoding for sequence in live):
+            return 0  # Somebody waits for a first token.
+        if live:
+            most = min(most, self._capacity.free_rows - len(live))
+        return max(1, most)
 
     def _sorted_queue(self) -> list[Sequence]:
         if self._queue is None:
@@ -231,7 +251,7 @@ class Scheduler:
         self._note_underway(span, step)
         step.prefill_budget -= end - start
         step.scoring_budget -= span.scored
-        step.batch_budget = step.batch_budget - (end - start) if sequence.job.is_batch else 0
+        step.batch_budget -= end - start
         return True
 
     def _next_stop(self, sequence: Sequence) -> int:
