@@ -129,6 +129,19 @@ def test_a_last_message_of_the_assistant_is_continued(api, ask):
     assert api.prompt.endswith("</think>The tide")
 
 
+def test_the_sdks_tool_runner_sends_its_history_again_since_no_thread_is_kept(api, claude):
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        """The tide at a port."""
+        api.say("At noon.")
+        return f"12:00 in {port}"
+
+    api.say(CALL)
+    answer = claude.beta.messages.tool_runner(**REQUEST, tools=[tide]).until_done()
+    assert outline(answer) == [("text", "At noon.")]
+    assert "Tide?" in api.prompt and "12:00 in Brest" in api.prompt
+
+
 def test_an_overflow_is_worded_so_that_claude_code_compacts(claude, ask):
     messages = [{"role": "user", "content": "x" * 5000}]
     counted = claude.messages.count_tokens(model="capable", messages=messages).input_tokens

@@ -226,7 +226,6 @@ def test_each_agent_of_a_session_is_routed_by_itself(api):
         ({"tool_choice": {"type": "tool"}}, "tool_choice"),
         ({"thinking": {"type": "enabled", "budget_tokens": "x"}}, "thinking.budget_tokens"),
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
-        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
     ],
 )
 def test_a_refusal_names_the_field(api, fields, named):

@@ -10,12 +10,13 @@ from pydantic import Field
 from raysponse.api.messages.blocks import AnyMessage, EffortConfig, TextContent
 from raysponse.api.messages.tools import DeclaredTool, MessagesToolChoice, ShownTools
 from raysponse.api.messages.transcript import Transcript
+from raysponse.api.transport.protocols import NO_THREAD
 from raysponse.core.errors import ApiError
 from raysponse.core.request.answer_format import AnswerFields, Schema, schema_fields
 from raysponse.core.request.body import GenerationBody, NeutralValues, refuse_unless_neutral
 from raysponse.core.request.items import Effort
 from raysponse.core.request.turn import Turn
-from raysponse.core.wire import JsonDict, Name, Wire, refuse, unsupported
+from raysponse.core.wire import JsonDict, Name, Wire, refuse
 from raysponse.service.defaults.thinking import BUDGET, EFFORT, settle
 
 OWN_FIELDS = ("system", "thinking", "output_format")  # Other protocols refuse these, or read them otherwise.
@@ -63,7 +64,7 @@ class CountBody(GenerationBody):
         refuse_unless_neutral(data, REFUSED)
         thread = data.get("thread")
         if isinstance(thread, dict) and thread.get("type") == "continue":
-            unsupported("thread", "Send the whole conversation.")
+            raise ApiError("thread: This server keeps none. Send the whole conversation.", "thread", NO_THREAD, 404)
         own = {name: data.pop(name) for name in OWN_FIELDS if name in data}
         return super().normalize(data) | own
 

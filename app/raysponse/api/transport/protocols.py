@@ -20,6 +20,7 @@ ANTHROPIC_ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+NO_THREAD = "thread_not_found"  # On this code, Anthropic's SDK sends the whole conversation again.
 # The words of `context_exceeded`. An error crosses processes and the store as its message alone.
 OVERFLOW = re.compile(r"maximum context length is (?P<context>\d+) tokens\. However, \D+(?P<prompt>\d+) input")
 
@@ -76,7 +77,10 @@ class Anthropic(Protocol):
             message = f"prompt is too long: {overflow['prompt']} tokens > {int(overflow['context']) - 1} maximum"
             if error.param not in ("input", "messages"):
                 message += f". Reduce the length of {error.param}."
-        return {"type": "error", "error": {"type": kind, "message": message}, "request_id": self.request_id}
+        described: JsonDict = {"type": kind, "message": message}
+        if error.code == NO_THREAD:
+            described["details"] = {"error_code": NO_THREAD}
+        return {"type": "error", "error": described, "request_id": self.request_id}
 
 
 def protocol_of(scope: Scope) -> Protocol:
