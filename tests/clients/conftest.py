@@ -1,11 +1,24 @@
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from support.cluster import served, write_config
+
 ROOT = Path(__file__).parents[2]
 INTERPRETERS = {".py": str(ROOT / ".venv-clients/bin/python"), ".mjs": "node", ".sh": "bash"}
+SMALL_MODEL = "ibm-granite/granite-4.0-350m"
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A server of a small model that really calls tools."""
+    folder = tmp_path_factory.mktemp("small")
+    config = write_config(folder, models=[{"model": SMALL_MODEL, "defaults": {"temperature": 0}}])
+    with served(folder, "--config", config) as server:
+        yield SimpleNamespace(url=server.url, model=SMALL_MODEL)
 
 
 @pytest.fixture

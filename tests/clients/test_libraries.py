@@ -32,8 +32,22 @@ def url(tmp_path_factory):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_library_calls_a_tool_streams_and_gets_an_object(run_example, url, example):
-    lines = run_example(example, RAYSPONSE_BASE_URL=url)
+    check(run_example(example, RAYSPONSE_BASE_URL=url))
 
+
+def test_so_does_the_anthropic_sdk(run_example, small):
+    check(run_example("anthropic_sdk.py", RAYSPONSE_BASE_URL=f"{small.url}/v1", RAYSPONSE_MODEL=small.model))
+
+
+def test_the_agents_sdks_shell_and_patch_tools_work_unchanged(run_example, small):
+    lines = run_example("openai_agents_tools.py", RAYSPONSE_BASE_URL=f"{small.url}/v1", RAYSPONSE_MODEL=small.model)
+    printed = dict(line.split(": ", 1) for line in lines if ": " in line)
+    assert printed["command"] == "cat code.txt"
+    assert "4817" in printed["answer"]
+    assert "Hello, world" in printed["file"]
+
+
+def check(lines):
     def printed(label):
         return [line.removeprefix(f"{label}: ") for line in lines if line.startswith(f"{label}: ")]
 
