@@ -119,18 +119,19 @@ change: (" " LINE)* ("-" | "+") LINE ((" " | "-" | "+") LINE)*
 PATH: /[^\n ][^\n]*\n/
 LINE: /[^\n]*\n/
 """
-PATCH_DESCRIPTION = """Creates, changes or deletes one file. Call it once for each file. To create a file:
+PATCH_DESCRIPTION = """Creates, changes or deletes one file. Call it once for each file.
+To create a file, put + before each of its lines:
 *** Begin Patch
 *** Add File: PATH
-+each line of the file
++LINE
 *** End Patch
 To change a file, give its old lines exactly as they are:
 *** Begin Patch
 *** Update File: PATH
 @@
- a line that stays
--an old line
-+its replacement
+ UNCHANGED_LINE
+-OLD_LINE
++NEW_LINE
 *** End Patch
 To delete a file:
 *** Begin Patch
