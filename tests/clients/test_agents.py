@@ -16,12 +16,13 @@ from raysponse.engine.interface import Capacity
 from support.checkpoints import write_checkpoint
 from support.cluster import RAYSPONSE
 from support.scripted import ScriptedRunner, scripted_server
+from support.search_engine import PAGE, search_engine
 
 PROGRAMS = Path(__file__).parents[2] / "examples/node_modules/.bin"
 CONTEXT_TOKENS = 196_608  # A token of the scripted model is one byte.
 TASK = "Read the log, and fix the typo in greeting.txt."
 SUMMARY = "The log was read, and is of no use."
-DONE = "The typo is fixed."
+DONE = "It is done."
 PATCH = "*** Begin Patch\n*** Update File: greeting.txt\n@@\n-Helo, sea.\n+Hello, sea.\n*** End Patch\n"
 CLAUDE = ["--print", "--output-format", "stream-json", "--verbose", "--permission-mode", "acceptEdits"]
 CODEX = ["exec", "--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "workspace-write"]
@@ -57,6 +58,13 @@ def reply_to_claude(file, prompt):
     if "Helo, sea." in prompt:
         return call("Edit", file_path=str(file), old_string="Helo", new_string="Hello")
     return call("Read", file_path=str(file))
+
+
+def reply_with_a_search(prompt):
+    """Claude Code makes a request of its own for the search, in which the server's tool is the only one."""
+    if PAGE["url"] in prompt:
+        return DONE
+    return call("web_search" if '"name": "web_search"' in prompt else "WebSearch", query="tide")
 
 
 def reply_to_codex(prompt):
@@ -153,6 +161,14 @@ def test_claude_code_by_hand_keeps_the_cache_and_compacts_on_overflow(run_agent,
     streamed = [event["event"] for event in events if event["type"] == "stream_event"]
     first, second, *_ = [event["usage"] for event in streamed if event["type"] == "message_delta"]
     assert second["cache_read_input_tokens"] >= 0.95 * (first["input_tokens"] + first["cache_read_input_tokens"])
+
+
+def test_claude_code_searches_the_web(run_agent, reader):
+    reader.runner.reply_to = reply_with_a_search
+    with search_engine(reader) as engine:
+        events = run_agent(*launch("claude", reader.url), "--allowedTools=WebSearch", *CLAUDE, "When is high tide?")
+    assert (events[-1]["result"], engine.queries) == (DONE, ["tide"])
+    assert PAGE["url"] in reader.prompt
 
 
 def test_codex_compacts_and_edits_a_file(run_agent, reader, greeting):

@@ -193,7 +193,8 @@ def test_sampling_applies_and_the_rest_is_reported(api):
         "context_management",
         "messages.content.cache_control",
         "output_config.effort",
-        "tools.web_search_20250305",
+        "tools.max_uses",
+        "tools.web_search",
     ]
     assert (api.runner.job.sampling.temperature, api.runner.job.sampling.top_k) == (0.25, 7)
 
@@ -243,6 +244,6 @@ def test_every_block_and_tool_of_the_sdk_is_known(api):
     for kind in types_in(ContentBlockParam) | types_in(BetaContentBlockParam):
         replies = (post(api, ASK, author({"type": kind}), ASK) for author in (user, assistant, system))
         assert not all("of a type that is served" in reply.text for reply in replies), kind
-    kinds = sorted(types_in(BetaToolUnionParam))
+    kinds = sorted(kind for kind in types_in(BetaToolUnionParam) if not kind.startswith("web_search_"))
     ignored = send(api, tools=[TIDE, *({"type": kind} for kind in kinds)])
     assert ignored.split(", ") == [f"tools.{kind}" for kind in kinds[:MAX_IGNORED_NAMES]]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pydantic_core import from_json, to_json
 
 from raysponse.api.messages.body import MessagesBody
+from raysponse.api.messages.web_search import search_blocks
 from raysponse.api.transport.protocols import Protocol
 from raysponse.core.errors import ApiError
 from raysponse.core.wire import JsonDict
@@ -19,12 +20,11 @@ from raysponse.service.output.events import (
     MessageItem,
     Outcome,
     ReasoningItem,
+    ServerItem,
     Started,
     Usage,
 )
 from raysponse.service.reply.reply import Reply
-
-ShownItem = MessageItem | ReasoningItem | CallItem
 
 
 class MessageEncoder:
@@ -36,7 +36,7 @@ class MessageEncoder:
         self._index = -1
 
     def whole(self, outcome: Outcome) -> JsonDict:
-        content = [self._block(item) for item in self._shown(outcome)]
+        content = [] if self._only_warms_up else list(self._blocks(outcome))
         return self._message(content) | self._stop(outcome) | {"usage": self._usage(outcome.usage)}
 
     def events(self, events: Iterable[Event], protocol: Protocol) -> Iterator[JsonDict]:
@@ -79,6 +79,19 @@ class MessageEncoder:
                 elif isinstance(item, CallItem):
                     yield self._delta("input_json_delta", partial_json=to_json(_input_of(item)).decode())
                 yield {"type": "content_block_stop", "index": self._index}
+            case ItemDone(ServerItem() as item):
+                for block in search_blocks(item):
+                    yield from self._search_events(block)
+
+    def _search_events(self, block: JsonDict) -> Iterator[JsonDict]:
+        """Clients read a call's input from its deltas, and results from the block's start."""
+        self._index += 1
+        is_call = "input" in block
+        start = block | {"input": {}} if is_call else block
+        yield {"type": "content_block_start", "index": self._index, "content_block": start}
+        if is_call:
+            yield self._delta("input_json_delta", partial_json=to_json(block["input"]).decode())
+        yield {"type": "content_block_stop", "index": self._index}
 
     def _delta(self, kind: str, **fields: str) -> JsonDict:
         return {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **fields}}
@@ -92,10 +105,14 @@ class MessageEncoder:
             "content": content,
         }
 
-    def _shown(self, outcome: Outcome) -> list[ShownItem]:
-        return [] if self._only_warms_up else [item for item in outcome.output if isinstance(item, ShownItem)]
+    def _blocks(self, outcome: Outcome) -> Iterator[JsonDict]:
+        for item in outcome.output:
+            if isinstance(item, ServerItem):  # Web search is this API's only server tool.
+                yield from search_blocks(item)
+            else:
+                yield self._block(item)
 
-    def _block(self, item: ShownItem) -> JsonDict:
+    def _block(self, item: MessageItem | ReasoningItem | CallItem) -> JsonDict:
         if isinstance(item, MessageItem):
             return {"type": "text", "text": item.text}
         if isinstance(item, ReasoningItem):

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Tag, model_validator
 from pydantic_core import to_json
 
+from raysponse.api.messages.web_search import TYPE_PREFIX, SearchTool
+from raysponse.core.request.search import Search
 from raysponse.core.request.tools import Choice, Function, HostedTool, Tool, ToolChoice, ToolName
 from raysponse.core.wire import JsonDict, Name, Wire, refuse
 
@@ -39,13 +41,17 @@ class BuiltinTool(Wire):
 
 
 def _tag_of(tool: Any) -> str:
-    if isinstance(tool, dict):
-        return "ClientTool" if tool.get("type") in (None, "custom") else "BuiltinTool"
-    return "BuiltinTool" if isinstance(tool, BuiltinTool) else "ClientTool"
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    if kind in (None, "custom"):
+        return "ClientTool"
+    return "SearchTool" if str(kind).startswith(TYPE_PREFIX) else "BuiltinTool"
 
 
 DeclaredTool = Annotated[
-    Annotated[ClientTool, Tag("ClientTool")] | Annotated[BuiltinTool, Tag("BuiltinTool")], Discriminator(_tag_of)
+    Annotated[ClientTool, Tag("ClientTool")]
+    | Annotated[SearchTool, Tag("SearchTool")]
+    | Annotated[BuiltinTool, Tag("BuiltinTool")],
+    Discriminator(_tag_of),
 ]
 
 
@@ -60,7 +66,9 @@ class MessagesToolChoice(Wire):
             raise ValueError("A name goes with the type tool, and with no other")
         return self
 
-    def choice(self) -> ToolChoice:
+    def choice(self, has_search: bool) -> ToolChoice:
+        if has_search and self.name == "web_search":
+            return Choice(type="web_search")
         if self.type == "tool":
             return Choice(type="function", name=self.name)
         return "required" if self.type == "any" else self.type
@@ -79,7 +87,10 @@ class ShownTools:
         self._shown = {name: tool for name, tool in self._known.items() if shows_all or not _is_deferred(tool)}
 
     def tools(self) -> list[Tool]:
-        return [tool.tool() for tool in self._shown.values()]
+        return [tool.tool() for tool in self._shown.values() if not isinstance(tool, SearchTool)]
+
+    def searches(self) -> list[Search]:
+        return [tool.search() for tool in self._shown.values() if isinstance(tool, SearchTool)]
 
     def define(self, tool: DeclaredTool) -> None:
         self._known[_name_of(tool)] = tool
