@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +10,6 @@ from starlette.requests import ClientDisconnect
 from starlette.status import WS_1011_INTERNAL_ERROR
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from raysponse.api import pages
 from raysponse.api.batches.endpoints import BatchEndpoints
 from raysponse.api.routes import router
 from raysponse.api.transport.auth import Access, RequireKey
@@ -35,8 +33,7 @@ def create_app(
     """`tenants` has the keys that were given at the start. With `needs_key`, having no keys lets nobody in."""
     access = Access(tenants or {}, service.keyring, needs_key)
     browsers = browsers or BrowserPolicy()
-    app = FastAPI(title="Raysponse", version=version("raysponse"), redoc_url=None)
-    app.openapi = cache(partial(pages.describe, app))  # type: ignore[method-assign]
+    app = FastAPI(title="Raysponse", version=version("raysponse"), openapi_url=None)  # `openapi` has that route.
     app.state.service = service
     service.batches.answer_through(BatchEndpoints(service))
     app.include_router(router)

@@ -53,7 +53,8 @@ async def retrieve_model(request: Request, name: str) -> Response:
 def _card(model: ServedModel | PendingModel) -> JsonDict:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "raysponse"}
     context_tokens = model.listed_context_tokens if isinstance(model, ServedModel) else None
-    return card | {"max_model_len": context_tokens, "status": asdict(model.status)}
+    modalities = ["text", *model.prompter.media_kinds] if isinstance(model, ServedModel) else None
+    return card | {"max_model_len": context_tokens, "input_modalities": modalities, "status": asdict(model.status)}
 
 
 async def _encoder_card(model: ServedEncoder) -> JsonDict:

@@ -2,10 +2,12 @@
 
 from fastapi import APIRouter
 
-from raysponse.api import conversations, health, models, pages, tokens, usage
+from raysponse.api import conversations, health, models, tokens, usage
 from raysponse.api.batches import routes as batches
 from raysponse.api.completions import chat, text
 from raysponse.api.messages import routes as messages
+from raysponse.api.openapi import routes as openapi
+from raysponse.api.playground import routes as playground
 from raysponse.api.responses import routes as responses
 from raysponse.api.retrieval import embeddings, files, vector_stores
 from raysponse.api.websocket import routes as websocket
@@ -26,6 +28,7 @@ for module in (
     usage,
     models,
     health,
-    pages,
+    openapi,
+    playground,
 ):
     router.include_router(module.router)

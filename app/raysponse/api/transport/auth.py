@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # Only an ingress needs the service.
     from raysponse.service.tenants.keyring import Keyring
 
 OPEN_PATHS = ("/", "/docs", "/openapi.json", *PROBE_PATHS)
+OPEN_FOLDER = "/static/"  # The scripts and styles of the two pages.
 NO_LONGER_VALID = "The API key is missing or no longer valid."
 
 
@@ -84,7 +85,7 @@ class RequireKey:
         self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (route_path(scope) or "/") in OPEN_PATHS:
+        if scope["type"] == "lifespan" or _is_open(route_path(scope) or "/"):
             await self._app(scope, receive, send)
             return
         keys = protocol_of(scope).api_keys()
@@ -116,6 +117,10 @@ class RequireKey:
             return serving.result()
         with suppress(OSError, RuntimeError):  # Either side may have closed it already.
             await send({"type": "websocket.close", "code": WS_1008_POLICY_VIOLATION, "reason": NO_LONGER_VALID})
+
+
+def _is_open(path: str) -> bool:
+    return path in OPEN_PATHS or path.startswith(OPEN_FOLDER)
 
 
 def _refusal(scope: Scope) -> Response:

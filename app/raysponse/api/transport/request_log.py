@@ -14,6 +14,8 @@ UNLOGGED_ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/messages",
+    "/static/{name}",
+    "/playground/markdown",
     *PROBE_PATHS,
 )
 

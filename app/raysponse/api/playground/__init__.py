@@ -1,0 +1,1 @@
+"""The chat page at /. Its scripts and styles are in `static`."""
