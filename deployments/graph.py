@@ -21,7 +21,7 @@ from .lifecycle.versions import model_version, with_version
 from .model import ModelReplica
 from .parser import ParserReplica
 from .replica import ENVIRONMENT
-from .routing import CacheRouter
+from .routing import CacheRouter, LoadRouter
 from .scaling import model_policy
 from .vllm_model import VllmReplica
 
@@ -43,7 +43,10 @@ def assemble(args: AppConfig, model_replica: type[ModelReplica]) -> serve.Applic
     args = args.model_copy(update={"models": generators})
     # An ingress has one call under way while calls are quick, so this target means a parser that is always busy.
     parser = _deployment(ParserReplica, "parser", args.parser, {"target_ongoing_requests": 1})
-    parser = parser.options(max_ongoing_requests=16)
+    parser = parser.options(
+        max_ongoing_requests=16,
+        request_router_config=RequestRouterConfig(request_router_class=LoadRouter),  # type: ignore[arg-type]
+    )
     stage = _beside_store(args.ingress, installation)
     ingress = _deployment(IngressReplica, INGRESS, stage, {"target_ongoing_requests": 256}).options(
         max_ongoing_requests=MAX_REQUESTS,

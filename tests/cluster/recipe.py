@@ -103,7 +103,7 @@ class Cluster:
 
     def replicas_on(self, name):
         replicas = [one for each in self.application()["deployments"].values() for one in each["replicas"]]
-        return {one["replica_id"] for one in replicas if one["node_ip"] == ADDRESSES[name]}
+        return {one["replica_id"] for one in replicas if one.get("node_ip") == ADDRESSES[name]}
 
     def stop(self):
         for host in self.hosts.values():
