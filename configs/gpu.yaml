@@ -32,8 +32,11 @@ applications:
         autoscaling: {min_replicas: 2, max_replicas: 4}
       parser:
         ray_actor_options: {num_cpus: 0.5}
-        autoscaling: {min_replicas: 2}
+        autoscaling: {min_replicas: 2, max_replicas: 4}
     deployments:
+      - name: parser
+        max_replicas_per_node: 1  # Else a lost node's parser moves in with the other, and the next loss takes both.
+        max_surge_percent: 0
       - name: ingress
         max_surge_percent: 0  # An update replaces one ingress at a time, and needs no spare node.
         user_config:  # Deploying a change here restarts nothing.

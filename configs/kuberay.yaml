@@ -42,6 +42,9 @@ spec:
           parser:
             ray_actor_options: {num_cpus: 1}
             autoscaling: {min_replicas: 2, max_replicas: 8}
+        deployments:
+          - name: parser
+            max_replicas_per_node: 1  # Else a lost pod's parser moves in with the other, and the next loss takes both.
   rayClusterConfig:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true

@@ -102,8 +102,13 @@ class Load:
         """Only streams that went to a lost worker may break."""
         return [call for call in self.calls if call.fault and (call.way, call.worker) != ("stream", lost_worker)]
 
+    def slowest_s(self, way, worker):
+        calls = [call for call in self.calls if (call.way, call.worker) == (way, worker) and not call.fault]
+        return max((call.ended - call.began for call in calls), default=0)
+
     def _ask(self, way, worker, number):
         kinds = list(REQUESTS)
+        last_fault = None
         while not self._done.is_set():
             number += 1
             kind = kinds[number % len(kinds)]
@@ -115,16 +120,19 @@ class Load:
             except Exception as error:
                 call.fault = repr(error)[:300]
             call.ended = time.monotonic()
-            if call.fault:
+            if call.fault not in (None, last_fault):
                 print(f"{time.strftime('%X')} {way} at {worker}, after {call.ended - call.began:.0f} s: {call.fault}")
+            last_fault = call.fault
+            if call.fault:
                 time.sleep(5)
 
     def _print_summary(self):
         for way, worker in sorted({(call.way, call.worker) for call in self.calls}):
             calls = [call for call in self.calls if (call.way, call.worker) == (way, worker)]
-            right = [call.ended - call.began for call in calls if not call.fault]
-            slowest_s = max(right, default=0)
-            print(f"{way} at {worker}: {len(right)} of {len(calls)} right, the slowest in {slowest_s:.0f} s")
+            right = sum(not call.fault for call in calls)
+            print(
+                f"{way} at {worker}: {right} of {len(calls)} right, the slowest in {self.slowest_s(way, worker):.0f} s"
+            )
 
 
 def _url(worker):

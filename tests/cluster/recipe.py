@@ -16,6 +16,7 @@ from support.scripted import wait_until
 
 ROOT = Path(__file__).parents[2]
 MODEL = "model-main"
+STAGES = ("ingress", "parser", MODEL)
 WORKERS = ("one", "other")
 SETTLE_S = 360
 
@@ -27,14 +28,18 @@ def commands(heading):
 
 
 def reciting_config(folder):
-    """configs/gpu.yaml, with the reciter as its one model."""
+    """configs/gpu.yaml, with the reciter as its one model, and no more replicas than two workers hold."""
     model = write_checkpoint(folder, CAPABLE).folder
     (model / "model.safetensors").touch()
     config = yaml.safe_load((ROOT / "configs/gpu.yaml").read_text())
     (application,) = config["applications"]
     application["import_path"] = "support.reciting_app:build"
-    application["args"]["models"] = [application["args"]["models"][0] | {"model": str(model), "name": "main"}]
-    application["deployments"][0]["user_config"] = {"defaults": {"main": {"max_output_tokens": 2000}}}
+    args = application["args"]
+    args["models"] = [args["models"][0] | {"model": str(model), "name": "main"}]
+    for stage in (args["ingress"], args["parser"], *args["models"]):
+        stage["autoscaling"]["max_replicas"] = len(WORKERS)
+    (ingress,) = [deployment for deployment in application["deployments"] if deployment["name"] == "ingress"]
+    ingress["user_config"] = {"defaults": {"main": {"max_output_tokens": 2000}}}
     return config
 
 
@@ -83,7 +88,7 @@ class Cluster:
         return {"status": "UNKNOWN", "deployments": {}}
 
     def wait_until_whole(self, gone=()):
-        """Until each worker runs one ingress and one model, and none is among `gone`. Returns ids by deployment."""
+        """Until each worker runs one replica of each stage, and none is among `gone`. Returns ids by deployment."""
         seen = {}
 
         def is_whole():
@@ -94,7 +99,7 @@ class Cluster:
             return (
                 application["status"] == "RUNNING"
                 and all(one["state"] == "RUNNING" and one["replica_id"] not in gone for one in replicas)
-                and all(_addresses(seen[name]) == [ADDRESSES[one] for one in WORKERS] for name in ("ingress", MODEL))
+                and all(_addresses(seen[name]) == [ADDRESSES[one] for one in WORKERS] for name in STAGES)
                 and all(map(_answers, WORKERS))
             )
 

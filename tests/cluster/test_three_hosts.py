@@ -22,6 +22,7 @@ from support.reciter import REQUESTS, gist
 from support.scripted import wait_until
 
 REDIS_PORT = 6379
+NOTICED_S = 60  # Ray takes this long to learn that a machine has vanished, and no stream may wait for that.
 HEADLESS_S = 70  # By default Ray's workers give up on a head after 60.
 
 
@@ -112,6 +113,7 @@ def test_a_worker_is_cut_off(cluster, load):
         cluster.start("other")
         cluster.wait_until_whole(gone=lost)
     assert load.faults(lost_worker="other") == []
+    assert load.slowest_s("stream", "one") < NOTICED_S
 
 
 def test_the_head_is_killed(cluster, load):

@@ -36,7 +36,8 @@ def test_a_serve_config_is_valid_for_ray_and_for_us(document):
     config = AppConfig(**application.args)
     config.check()
     for deployment in application.deployments:
-        assert len(UserConfig(**deployment.user_config).defaults_for(config)) == len(config.models)
+        if deployment.name == "ingress":
+            assert len(UserConfig(**deployment.user_config).defaults_for(config)) == len(config.models)
     assert all(model.ray_actor_options["num_gpus"] for model in config.models)  # Else no GPU node would be added.
 
 
