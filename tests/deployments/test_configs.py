@@ -48,7 +48,7 @@ def test_the_example_for_vllm_is_valid_and_takes_eight_gpus():
     assert [place(model, config).gpus for model in config.models] == [8]
 
 
-@pytest.mark.parametrize("document", SERVE_CONFIGS)
+@pytest.mark.parametrize("document", [*SERVE_CONFIGS, *documents("vllm.yaml")])
 def test_a_serve_config_carries_the_launchers_tuning(document):
     assert document["controller_options"]["runtime_env"]["env_vars"] == SERVE_TUNING
 
