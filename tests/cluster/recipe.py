@@ -59,6 +59,7 @@ class Cluster:
             "KEY": self.key,
             "PYTHONPATH": str(ROOT / "tests"),
             "HF_HUB_OFFLINE": "1",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # The hosts share this machine's cores, and start slowly.
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "off",
         }
