@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import yaml
+from tenacity import retry, retry_if_exception_message, stop_after_attempt
 
 from cluster.hosts import ADDRESSES, Host
 from support.checkpoints import CAPABLE, write_checkpoint
@@ -19,6 +20,7 @@ MODEL = "model-main"
 STAGES = ("ingress", "parser", MODEL)
 WORKERS = ("one", "other")
 SETTLE_S = 360
+SLOW_START = "(?s).*timed out during startup"  # Ray gives a node's agents 15 s, which busy cores can miss.
 
 
 def commands(heading):
@@ -64,6 +66,7 @@ class Cluster:
             "RAY_USAGE_STATS_REPORT_URL": "off",
         }
 
+    @retry(retry=retry_if_exception_message(match=SLOW_START), stop=stop_after_attempt(3), reraise=True)
     def start(self, name):
         """Boot a machine, or boot it again with nothing of its past."""
         if name in self.hosts:
