@@ -5,6 +5,7 @@ from raysponse.store import schema
 from raysponse.store.tenants import holdings
 from raysponse.store.url import parse_url
 from store.databases import sql
+from support.documents import store_with
 
 
 def test_every_table_is_erased_with_its_tenant_or_is_known_to_hold_nothing_of_one():
@@ -21,12 +22,13 @@ def fill(sdk, text):
     conversation = sdk.conversations.create(items=[{"role": "user", "content": text}], metadata={"note": text})
     first = sdk.responses.create(input=text, extra_headers={"Idempotency-Key": text})
     second = sdk.responses.create(input=text, previous_response_id=first.id)
-    file = sdk.files.create(file=(f"{text}.txt", text.encode()), purpose="assistants")
+    store, files = store_with(sdk, {f"{text}.txt": text}, name=text)
     return {
         "conversations": {conversation.id},
         "responses": {first.id, second.id},
         "runs": {first.id},
-        "files": {file.id},
+        "files": set(files.values()),
+        "vector_stores": {store},
     }
 
 
