@@ -20,7 +20,7 @@ def use_key(api, key):
     api.http.headers["authorization"] = f"Bearer {key}"
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_a_format_opens_whole(tmp_path, number, monkeypatch):
     monkeypatch.setattr(runs, "GRACE_S", 600)  # No unfinished run is to write meanwhile.
     then = json.loads((FORMATS / f"{number}.json").read_text())
@@ -77,3 +77,22 @@ def test_the_keys_limits_and_usage_of_format_4_hold(tmp_path):
         assert api.http.get("/usage").json()["data"] == then["team_usage"]
         headers = api.post().headers
         assert (headers["x-ratelimit-limit-requests"], headers["x-ratelimit-limit-tokens"]) == ("60", "100000")
+
+
+def test_the_files_vector_store_and_batch_of_format_5_hold(tmp_path):
+    then = json.loads((FORMATS / "5.json").read_text())
+    ids = then["ids"]
+    shutil.copy(FORMATS / "5.db", tmp_path / "store.db")
+    shutil.copytree(FORMATS / "5.db-files", tmp_path / "store.db-files")
+    with scripted_server(tmp_path) as api:
+
+        def best(query, **fields):
+            return api.sdk.vector_stores.search(ids["store"], query=query, **fields).data[0].filename
+
+        assert {id: api.sdk.files.content(id).text for id in then["contents"]} == then["contents"]
+        batch = api.sdk.batches.retrieve(ids["batch"])
+        assert {batch.input_file_id, batch.output_file_id, batch.error_file_id} <= then["contents"].keys()
+        by_words = {"hybrid_search": {"embedding_weight": 0, "text_weight": 1}, "score_threshold": 1}
+        assert (best("a loaf"), best("E4817", ranking_options=by_words)) == ("bakery.txt", "harbour.txt")
+        api.create(previous_response_id=ids["searched"])
+        assert "the code E4817" in api.prompt
