@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import getitem
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +52,8 @@ class FlatBatch:
     def _slots(self, tables: list[Sequence[int]]) -> Integers:
         if self.row_count > len(tables):
             tables = [tables[index] for index in np.arange(len(tables)).repeat(self.lengths).tolist()]
-        blocks = list(map(getitem, tables, (self.positions // BLOCK_SIZE).tolist()))
+        indices = (self.positions // BLOCK_SIZE).tolist()
+        blocks = [table[index] for table, index in zip(tables, indices, strict=True)]
         return integers(blocks) * BLOCK_SIZE + self.positions % BLOCK_SIZE
 
 

@@ -188,7 +188,7 @@ class StepGraphs:
             tiles = tiles[~is_chunk.repeat(batch.lengths)]
             first_rows = batch.row_ends - batch.lengths
             chunk_tiles = []
-            for index in np.flatnonzero(is_chunk):
+            for index in np.flatnonzero(is_chunk).tolist():
                 chunk_tiles += tiles_of(batch.spans[index], first_rows[index], span_tables[index])
             prompt_tiles[: len(chunk_tiles)] = np.reshape(chunk_tiles, (-1, 4))
             wanted = batch.logit_rows
