@@ -52,6 +52,25 @@ def rotate(query, key, cos, sin):
     return tuple(each * cos + each.roll(len(signs) // 2, -1) * signs * sin for each in (query, key))
 
 
+def recur(states, groups, query, key, value, log_decay, rate):
+    query, key = (each.float().repeat_interleave(value.shape[1] // key.shape[1], 1) for each in (query, key))
+    if rate is not None:
+        query, key = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
+        query = query / key.shape[2] ** 0.5
+    output = torch.empty_like(value)
+    for rows, slots in groups:
+        for spans_rows, slot in zip(rows.tolist(), slots.tolist(), strict=True):
+            state = states[slot]
+            for row in spans_rows:
+                state *= log_decay[row, :, None, None].exp()
+                new = value[row, :, None]
+                if rate is not None:
+                    new = (new - key[row, :, None] @ state) * rate[row, :, None, None]
+                state += key[row, :, :, None] * new
+                output[row] = (query[row, :, None] @ state)[:, 0]
+    return output
+
+
 def expand(matrix, dtype):
     return matrix.floats(dtype)[0]
 
@@ -70,6 +89,6 @@ def products(dtype):
 
 
 STAND_INS = Kernels(
-    fused=FusedLayers(rms_norm, swiglu, rotate, add_rms_norm, join_weights, partial(float_experts, products)),
+    fused=FusedLayers(rms_norm, swiglu, rotate, add_rms_norm, join_weights, partial(float_experts, products), recur),
     graphing=Graphing(plain_call, tiled_attention, mixed_sizes=(32, 128)),
 )

@@ -16,6 +16,7 @@ from raysponse.backend.cuda.kernels import CudaCapture, triton_kernels
 from raysponse.backend.cuda.prompts import torch_for_all_chunks
 from raysponse.backend.paged.attention import BLOCK_SIZE, Layer, TorchAttention, gather, slots, store
 from raysponse.backend.paged.forward import paged_forward
+from raysponse.backend.paged.step import StateGroup
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.job import Job
 from raysponse.engine.interface import Span
@@ -118,6 +119,24 @@ def test_the_write_to_the_cache_equals_torch(dtype):
     every = torch.arange(9, device=DEVICE)[None]
     actual, expected = ([gather(layer, half, every, torch.float32) for half in cache] for cache in caches)
     torch.testing.assert_close(actual, expected)
+
+
+@needs_triton
+@pytest.mark.parametrize("is_delta_rule", [True, False])
+def test_the_recurrence_equals_torch(is_delta_rule):
+    from raysponse.backend.cuda.triton_recurrence import recur
+
+    torch.manual_seed(0)
+    states = torch.randn(4, 4, 6, 40) if is_delta_rule else torch.randn(4, 4, 40, 6).mT
+    query, key = torch.randn(7, 4, 6).chunk(2, 1)
+    inputs = [query, key, torch.randn(7, 4, 40), -torch.rand(7, 4), torch.rand(7, 4) if is_delta_rule else None]
+    results = []
+    for function, device in (recur, DEVICE), (gpu_stand_ins.recur, "cpu"):
+        spans = [([[0], [6]], [3, 0]), ([[1, 2, 3, 4, 5]], [2])]
+        groups = [StateGroup(*(torch.tensor(each, device=device) for each in span)) for span in spans]
+        own = states.to(device, copy=True)
+        results.append([function(own, groups, *(None if each is None else each.to(device) for each in inputs)), own])
+    torch.testing.assert_close(*results, check_device=False)
 
 
 @needs_triton

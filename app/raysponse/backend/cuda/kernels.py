@@ -32,7 +32,8 @@ def products_for(device: torch.device, dtype: torch.dtype) -> Products | None:
 
 
 def triton_kernels(capture: Capture, capability: Capability = _HOPPER) -> Kernels:
-    from raysponse.backend.cuda import prompts, triton_attention, triton_layers  # Only CUDA builds bring Triton.
+    # Only CUDA builds of torch bring Triton.
+    from raysponse.backend.cuda import prompts, triton_attention, triton_layers, triton_recurrence
 
     @cache
     def expert_products(dtype: torch.dtype) -> Products | None:
@@ -48,6 +49,7 @@ def triton_kernels(capture: Capture, capability: Capability = _HOPPER) -> Kernel
         add_rms_norm=triton_layers.add_rms_norm,
         join=join_weights,
         experts=partial(float_experts, expert_products),
+        recur=triton_recurrence.recur,
     )
     return Kernels(
         attention=partial(triton_attention.TritonAttention, delegate=delegate),

@@ -106,7 +106,7 @@ class PagedForward:
         self._install(kernels.fused)
 
     def unfuse(self) -> None:
-        """Goes back to transformers' own norms, MLPs and rotary embedding."""
+        """Goes back to transformers' own norms, MLPs and rotary embedding, and to recurrence in torch."""
         self._install(None)
 
     def capture(self, graphing: Graphing, max_sequences: int, tolerance: float) -> str | None:
@@ -153,7 +153,7 @@ class PagedForward:
         model = copy_with_attention(self._original, _ATTENTION_NAME)
         self.fused_layers = fuse_layers(model, fused, self._head_size) if fused else {}
         keep_latents(model)
-        self._states.install(model)
+        self._states.install(model, fused.recur if fused else None)
         self._model = model
         self._caches: dict[object, list[LayerCache]] = {
             model.get_submodule(name): caches for name, caches in self._caches_by_name.items()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from raysponse.backend.paged.overrides import called_function, override_functions, override_method
+from raysponse.backend.paged.step import Recur
 
 _ROTARY = "apply_rotary_pos_emb"
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("q_proj", "k_proj"), ("gate_proj", "up_proj"))
@@ -29,6 +30,7 @@ class FusedLayers(NamedTuple):
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float, float], tuple[Tensor, Tensor]]
     join: Callable[[Sequence[Any]], Any]  # Several weights as one, of which they become views, or None.
     experts: Callable[[torch.nn.Module], Callable[..., Tensor] | None] | None = None  # A module's new `forward`.
+    recur: Recur | None = None
 
 
 class _Norm:

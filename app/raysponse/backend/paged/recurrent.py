@@ -20,13 +20,13 @@ from transformers.activations import ACT2FN
 
 from raysponse.backend.paged.attention import upload
 from raysponse.backend.paged.overrides import called_function, override_functions
-from raysponse.backend.paged.step import StateGroup, Step
+from raysponse.backend.paged.step import Recur, StateGroup, Step
 from raysponse.engine.interface import Span
 
 CONVOLUTION = "causal_conv1d_forward"
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 SCAN = "mamba2_scan_forward"
-_NORM_EPSILON = 1e-6
+NORM_EPSILON = 1e-6
 _SCAN_TOKENS = 64  # Scanned at a time. The work within them grows with the square of their number.
 
 
@@ -61,7 +61,7 @@ class StatePool:
     def tensors(self) -> list[Tensor]:
         return [state for states in self._states.values() for state in states.values()]
 
-    def install(self, model: torch.nn.Module) -> None:
+    def install(self, model: torch.nn.Module, kernel: Recur | None) -> None:
         """Changes a model in place, so that each recurrent layer reads and writes its own states here."""
         for layer, states in self._states.items():
             module = model.get_submodule(layer)
@@ -69,9 +69,10 @@ class StatePool:
             if CONVOLUTION in states:
                 functions[CONVOLUTION] = partial(_convolve, states[CONVOLUTION])
             if DELTA_RULE in states:
-                functions[DELTA_RULE] = partial(_delta_rule, states[DELTA_RULE], called_function(module, DELTA_RULE))
+                own = called_function(module, DELTA_RULE)
+                functions[DELTA_RULE] = partial(_delta_rule, states[DELTA_RULE], kernel, own)
             if SCAN in states:
-                functions[SCAN] = partial(_scan, states[SCAN])
+                functions[SCAN] = partial(_scan, states[SCAN], kernel)
             override_functions(module, functions)
 
     def begin_step(self, spans: Sequence[Span]) -> list[StateGroup]:
@@ -131,6 +132,7 @@ def _convolve(
 
 def _delta_rule(
     state: Tensor,
+    kernel: Recur | None,
     own: Any,
     query: Tensor,
     key: Tensor,
@@ -143,8 +145,10 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     """The gated delta rule, whose state is a matrix for each head. The other tensors are [1, token, head, ...].
 
-    Prompts go through `own`, which is transformers' function.
+    Without a kernel, prompts go through `own`, which is transformers' function.
     """
+    if kernel:
+        return kernel(state, paged_step.state_groups, query[0], key[0], value[0], g[0], beta[0])[None], None
     output = value.new_empty(value.shape)
     for rows, slots in paged_step.state_groups:
         inputs = [tensor[0, rows] for tensor in (query, key, value, g, beta)]
@@ -164,7 +168,7 @@ def _decode_delta_rule(
 ) -> Tensor:
     """One token for each sequence. States are large, so they are read once for key and query, and changed in place."""
     pair = torch.stack([key, query], 2).repeat_interleave(value.shape[1] // key.shape[1], 1)
-    pair *= (pair.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
+    pair *= (pair.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
     key, query = pair.unbind(2)
     state.mul_(log_decay.exp()[..., None, None])
     recalled, answer = (pair @ state).unbind(2)
@@ -176,6 +180,7 @@ def _decode_delta_rule(
 
 def _scan(
     state: Tensor,
+    kernel: Recur | None,
     mixer: Any,
     inputs: Tensor,
     keys: Tensor,
@@ -198,6 +203,10 @@ def _scan(
     keys = keys[0].float().unflatten(1, (groups, -1))
     queries = queries[0].float().unflatten(1, (groups, -1))
     output: Tensor = inputs * mixer.D.view(groups, heads, 1)
+    if kernel:
+        by_head = (queries, keys, values.flatten(1, 2), log_decay.flatten(1))
+        mixed = kernel(state.flatten(1, 2).mT, paged_step.state_groups, *by_head, None)
+        return (output.flatten(1) + mixed.flatten(1))[None]
     for rows, slots in paged_step.state_groups:
         held = state.index_select(0, slots)
         for chunk in rows.split(_SCAN_TOKENS, 1):

@@ -1,6 +1,6 @@
 """What a model's layers need to know of the step that they are computing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,12 @@ class StateGroup(NamedTuple):
 
     rows: Tensor  # [sequence, token], in the flat batch.
     slots: Tensor  # [sequence], in the pool of states.
+
+
+# Advances states of [slot, head, key, value] in place, and returns [token, head, value]. After the groups it takes
+# queries and keys [token, key head, key], values, and log decays and rates [token, head]. With rates it is the gated
+# delta rule, and without them Mamba-2's scan.
+Recur = Callable[[Tensor, Sequence[StateGroup], Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 class LayerCache(NamedTuple):

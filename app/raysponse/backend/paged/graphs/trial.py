@@ -25,6 +25,8 @@ def drop_wrong_graphs(
     eager(prompts)
     for token, shape in enumerate(list(graphs.shapes)):
         spans = _mixed_step(shape, token, capacity) if shape.prompt_tiles else _decode_step(shape, token)
+        if capacity.state_count:  # A repeated span would advance its state again.
+            spans = spans[: len(_PROMPTS)]
         step = FlatBatch(spans, pool_count)
         replayed = graphs.logits(shape, step)  # First, so that it must store its own keys.
         if capacity.state_count or shape.prompt_tiles:
