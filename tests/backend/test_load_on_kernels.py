@@ -17,8 +17,7 @@ from raysponse.backend.forecast import forecast
 from raysponse.backend.load import load_forward
 from raysponse.backend.packed.weight import PackedWeight
 from raysponse.backend.weights.checkpoint import Expert
-from raysponse.backend.weights.matrix import StoredMatrix
-from raysponse.backend.weights.rounding import round_to
+from raysponse.backend.weights.matrix import BLOCK, Quantized, StoredMatrix
 from raysponse.backend.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
@@ -37,7 +36,11 @@ def source(tmp_path_factory):
 
 
 def in_four_bits(stored):
-    rows = round_to(4, stored.read(0, stored.outputs).float())
+    blocks = stored.read(0, stored.outputs).float().unflatten(1, (-1, BLOCK))
+    low, high = blocks.aminmax(dim=2)
+    steps = (high - low) / 15
+    codes = ((blocks - low[..., None]) / steps[..., None]).round().byte().flatten(1)
+    rows = Quantized(codes, 4, BLOCK, steps, low)
     return StoredMatrix(stored.outputs, stored.inputs, lambda start, end: rows.select(slice(start, end)))
 
 

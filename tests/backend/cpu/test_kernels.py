@@ -111,3 +111,15 @@ def test_rounding_at_load_loses_what_its_bits_must(packer, quantize, is_head, er
     matrix = rounding.pack(StoredMatrix.of(weights), is_head=is_head)
     embedded = Kernels(packer.instruction_set, threads=1).embed(matrix, torch.arange(OUTPUTS))
     assert error / 2 < (embedded - weights).std() < error
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_several_threads_pack_what_one_does(packer, monkeypatch, quantize):
+    weights = FORMATS["bfloat16"]()
+
+    def packed_by(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        own = Packer(packer.instruction_set, EngineOptions(quantize=quantize))
+        return Kernels(packer.instruction_set, threads=1).embed(own.pack(stored(weights)), torch.arange(OUTPUTS))
+
+    assert torch.equal(packed_by(3), packed_by(1))

@@ -29,3 +29,8 @@ def run(
 
 def draw(logits: int, count: int, top_k: int, top_p: float, min_p: float, temperature: float, key: int, /) -> int:
     """A token from the float32 logits at an address."""
+
+def pack(
+    format: int, weights: int, outputs: int, inputs: int, side: int, planes: int, scales: int = 0, fine: int = 0, /
+) -> None:
+    """Packs some panels as BFLOAT16, INT16 or CODES4. native/packing.h describes what is at the addresses."""

@@ -15,6 +15,7 @@ from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.fill import fill_model
 from raysponse.backend.weights.matrix import StoredMatrix, as_floats
 from raysponse.backend.weights.modules import matrix_modules, tower_modules
+from raysponse.backend.weights.parallel import map_chunks
 from raysponse.backend.weights.weight import read_into
 
 
@@ -78,7 +79,8 @@ def _embed(module: nn.Module, table: StoredMatrix, tokens: torch.Tensor) -> torc
 
 
 def _linear(module: nn.Module, matrix: StoredMatrix, states: torch.Tensor) -> torch.Tensor:
-    output = torch.cat([functional.linear(states, as_floats(rows)) for rows in matrix.chunks()], dim=-1)
+    parts = map_chunks(lambda _, rows: functional.linear(states, as_floats(rows)), matrix)
+    output = torch.cat(parts, dim=-1)
     return output + module.bias if isinstance(module.bias, torch.Tensor) else output
 
 

@@ -88,9 +88,12 @@ class StoredMatrix:
 
     def chunks(self, multiple: int = 1) -> Iterator[Rows]:
         """All of it, in order. Each chunk but the last has a multiple of `multiple` outputs."""
+        for start, end in self.chunk_bounds(multiple):
+            yield self.read(start, end)
+
+    def chunk_bounds(self, multiple: int = 1) -> list[tuple[int, int]]:
         step = max(1, CHUNK_WEIGHTS // (self.inputs * multiple)) * multiple
-        for start in range(0, self.outputs, step):
-            yield self.read(start, min(start + step, self.outputs))
+        return [(start, min(start + step, self.outputs)) for start in range(0, self.outputs, step)]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ TINY = 2.0**-100
 
 
 def round_to(bits: int, weights: torch.Tensor) -> Quantized:
-    """`weights` is in float32, with a multiple of BLOCK inputs. `bits` is 4, 6 or 8."""
-    return {4: _to_4_bits, 6: _to_6_bits, 8: _to_8_bits}[bits](weights)
+    """`weights` is in float32, with a multiple of BLOCK inputs. `bits` is 6 or 8: the CPU kernels round to 4."""
+    return {6: _to_6_bits, 8: _to_8_bits}[bits](weights)
 
 
 def _to_8_bits(weights: torch.Tensor) -> Quantized:
@@ -25,17 +25,6 @@ def _to_6_bits(weights: torch.Tensor) -> Quantized:
     halves = weights.unflatten(1, (-1, BLOCK // 2))
     scales, fine_scales, steps = _two_levels(halves.abs().amax(2) / 31, 2 * GROUP // BLOCK)
     return Quantized(_codes(halves / _divisors(steps), 32, 6), 6, GROUP, scales, fine_scales=fine_scales)
-
-
-def _to_4_bits(weights: torch.Tensor) -> Quantized:
-    """A block's extremes lie a quarter of a step outside its levels, which costs less than a coarser step does."""
-    blocks = weights.unflatten(1, (-1, BLOCK))
-    low = blocks.amin(2)
-    high = blocks.amax(2)
-    scales, fine_scales, steps = _two_levels((high - low) / 15.5, GROUP // BLOCK)
-    offsets, fine_offsets, bases = _two_levels((high + low - 15 * steps) / 2, GROUP // BLOCK)
-    codes = _codes((blocks - bases[..., None]).div_(_divisors(steps)), 0, 4)
-    return Quantized(codes, 4, GROUP, scales, offsets, fine_scales, fine_offsets)
 
 
 def _two_levels(factors: torch.Tensor, per_group: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -5,6 +5,7 @@
 
 #include "draw.h"
 #include "model.h"
+#include "packing.h"
 
 #define CAPSULE "raysponse.backend.cpu._kernels.model"
 
@@ -100,12 +101,28 @@ static PyObject *draw(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(draw_token(logits, count, &sampling));
 }
 
+static PyObject *pack(PyObject *module, PyObject *arguments) {
+    int format;
+    struct chunk chunk = {0};
+    if (!PyArg_ParseTuple(arguments, "iO&iiiO&|O&O&", &format, to_address, &chunk.weights, &chunk.outputs,
+                          &chunk.inputs, &chunk.side, to_address, &chunk.planes, to_address, &chunk.scales, to_address,
+                          &chunk.fine))
+        return NULL;
+    if (format != BFLOAT16 && format != INT16 && format != CODES4)
+        return PyErr_Format(PyExc_ValueError, "This format is packed in torch.");
+    Py_BEGIN_ALLOW_THREADS
+    (format == BFLOAT16 ? pack_bfloat16 : format == INT16 ? pack_int16 : pack_4_bits)(&chunk);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef FUNCTIONS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS},
     {"create", create, METH_VARARGS},
     {"cache_addresses", cache_addresses, METH_O},
     {"run", run, METH_VARARGS},
     {"draw", draw, METH_VARARGS},
+    {"pack", pack, METH_VARARGS},
     {NULL},
 };
 

@@ -2,43 +2,32 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from raysponse.backend.cpu.program.arena import Arena, padded
+from raysponse.backend.cpu.program.panels import Panels, bfloat16_panels, four_bit_panels, int16_panels
 from raysponse.backend.cpu.program.processor import InstructionSet
 from raysponse.backend.cpu.program.structs import GROUP, PLANES, Format, Matrix
 from raysponse.backend.weights.checkpoint import Checkpoint
 from raysponse.backend.weights.experts import ExpertLayout
 from raysponse.backend.weights.matrix import BLOCK, Quantized, Rows, StoredMatrix, as_floats
 from raysponse.backend.weights.modules import matrix_modules
+from raysponse.backend.weights.parallel import map_chunks
 from raysponse.backend.weights.rounding import TINY, round_to
 from raysponse.core.engine_options import EngineOptions
 from raysponse.core.errors import StartupError
 
-WEIGHT_LENGTH = 65500  # Times ACTIVATION_LENGTH in native/products/fixed.h, and rounded, it is below 2**31.
 HEAD_BITS = 6  # The least for the embedding and the head, which suffer most from rounding.
 LARGEST_SCALE_EXPONENT = 14
 
-FLOAT_FORMATS = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16, torch.float32: Format.FLOAT32}
+FLOAT_FORMATS = {torch.float16: Format.FLOAT16, torch.float32: Format.FLOAT32}
 CODE_FORMATS = {4: Format.CODES4, 5: Format.CODES5, 6: Format.CODES6, 8: Format.CODES8}
 FORMAT_NAMES = {Format.CODES4: "int4", Format.CODES5: "int5", Format.CODES6: "int6", Format.CODES8: "int8"}
-
-
-class Panels(NamedTuple):
-    """Some whole panels of a matrix."""
-
-    format: Format
-    planes: torch.Tensor  # [plane, panel, ...]
-    group: int = 0
-    scales: torch.Tensor | None = None  # float32 [outputs, groups, scales and any offsets]
-    fine: torch.Tensor | None = None  # int8 [outputs, blocks, 2]
 
 
 class Packer:
@@ -119,29 +108,31 @@ class Packer:
 
     def _pack_once(self, stored: StoredMatrix, bias: torch.Tensor | None, lay_out: Callable[[Rows], Panels]) -> Matrix:
         if stored not in self._packed:
-            self._packed[stored] = self._write(stored, map(lay_out, map(_checked, stored.chunks(BLOCK))))
+            self._packed[stored] = self._write(stored, lay_out)
         matrix = Matrix.from_buffer_copy(self._packed[stored])
         if bias is not None:
             matrix.bias = self.arena.keep_floats(bias)
         return matrix
 
-    def _write(self, stored: StoredMatrix, chunks: Iterator[Panels]) -> Matrix:
-        first = next(chunks)
+    def _write(self, stored: StoredMatrix, lay_out: Callable[[Rows], Panels]) -> Matrix:
+        side = self.instruction_set.side
+        first = lay_out(_checked(stored.read(0, min(BLOCK, stored.outputs))))
         matrix = Matrix(inputs=padded(stored.inputs), outputs=padded(stored.outputs), format=first.format)
-        panel_count = matrix.outputs // self.instruction_set.side
+        panel_count = matrix.outputs // side
         shape = (len(first.planes), panel_count, *first.planes.shape[2:])
         planes = self.arena.reserve(math.prod(shape) * first.planes.itemsize).view(first.planes.dtype).view(shape)
         # Allocated whole, since pieces among the chunks' temporaries would keep the heap from shrinking.
         scales = None if first.scales is None else first.scales.new_empty(matrix.outputs, *first.scales.shape[1:])
         fine = None if first.fine is None else first.fine.new_empty(matrix.outputs, *first.fine.shape[1:])
-        start = 0
-        for chunk in chain([first], chunks):
-            end = start + chunk.planes.shape[1]
-            planes[:, start:end] = chunk.planes
+
+        def write_chunk(start: int, rows: Rows) -> None:
+            chunk = lay_out(_checked(rows))
+            planes[:, start // side :][:, : chunk.planes.shape[1]] = chunk.planes
             for whole, own in ((scales, chunk.scales), (fine, chunk.fine)):
                 if whole is not None and own is not None:
-                    whole[start * self.instruction_set.side :][: len(own)] = own
-            start = end
+                    whole[start:][: len(own)] = own
+
+        map_chunks(write_chunk, stored, BLOCK)
         matrix.weights = planes.data_ptr()
         matrix.group = first.group
         matrix.factor = 1
@@ -161,29 +152,22 @@ class Packer:
             return self._quantized_panels(_padded_codes(rows))
         if bits:
             self.rounded_bits.add(bits)
-            return self._quantized_panels(round_to(bits, _padded(as_floats(rows))))
+            floats = _padded(as_floats(rows))
+            if bits == 4:
+                return four_bit_panels(floats, self.instruction_set.side)
+            return self._quantized_panels(round_to(bits, floats))
         floats = _padded(rows.floats().bfloat16() if isinstance(rows, Quantized) else rows)
         if self._wants_bfloat16:
             return self._float_panels(floats.bfloat16())
         if floats.dtype == torch.bfloat16 and self.instruction_set.name == "avx2":  # It is faster at integers.
-            return self._int16_panels(floats.float())
+            return int16_panels(floats, self.instruction_set.side)
         return self._float_panels(floats)
 
     def _float_panels(self, weights: torch.Tensor) -> Panels:
-        units = weights.contiguous().view(torch.int32) if weights.dtype == torch.bfloat16 else weights
-        return Panels(FLOAT_FORMATS[weights.dtype], units.unflatten(0, (-1, self.instruction_set.side)).mT[None])
-
-    def _int16_panels(self, weights: torch.Tensor) -> Panels:
-        """Each scale is a power of two, so all but the smallest bfloat16 weights stay exact."""
-        scales = []
-        for group in weights.split(GROUP, dim=1):
-            peaks = group.abs().amax(dim=1, keepdim=True)
-            lengths = group.norm(dim=1, keepdim=True)
-            least = torch.maximum(peaks / 32767, lengths / WEIGHT_LENGTH).clamp(min=TINY)
-            scales.append(least.log2().ceil().exp2())
-            group.div_(scales[-1])
-        pairs = weights.round_().to(torch.int16).view(torch.int32)
-        return Panels(Format.INT16, self._fixed_planes(pairs), GROUP, torch.stack(scales, dim=1))
+        side = self.instruction_set.side
+        if weights.dtype == torch.bfloat16:
+            return bfloat16_panels(weights, side)
+        return Panels(FLOAT_FORMATS[weights.dtype], torch.unflatten(weights, 0, (-1, side)).mT[None])
 
     def _fixed_planes(self, pairs: torch.Tensor) -> torch.Tensor:
         side = self.instruction_set.side
