@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -22,6 +23,7 @@ from ..remote import reason
 
 NAMESPACE = "raysponse-starts"
 REPORT_PERIOD_S = 0.5
+LINGER_S = 30  # Serve calls a replica starting for a while after its constructor has ended.
 CONTROLLER_S = 3.0
 UNPLACED = ModelStatus("starting", "waiting for a node with room")
 
@@ -43,6 +45,7 @@ class StartReport:
         with suppress(RayError):  # A start goes on without the head node.
             while not self._is_over.wait(REPORT_PERIOD_S):
                 _internal_kv_put(self._key, json.dumps(asdict(self._status())), namespace=NAMESPACE)
+            time.sleep(LINGER_S)
             _internal_kv_del(self._key, namespace=NAMESPACE)
 
     def end(self) -> None:
