@@ -229,13 +229,13 @@ def test_a_model_wakes_grows_alone_refuses_a_flood_and_sleeps_again(nodes):
     nodes.wait_for(AT_REST)
 
 
-@pytest.mark.parametrize(("stage", "target"), [("ingress", 1), ("parser", 0.01)])
+@pytest.mark.parametrize(("stage", "target"), [("ingress", 2), ("parser", 0.01)])
 def test_a_stage_grows_alone_and_shrinks_under_running_streams(nodes, stage, target):
     def scale(**autoscaling):
         nodes.deploy(args(nodes), stages(**{stage: {"autoscaling_config": QUICK | autoscaling}}))
 
     scale(max_replicas=2, target_ongoing_requests=target)
-    with under_load(nodes, 3, **REQUESTS["reasoning"]):
+    with under_load(nodes, 6, **REQUESTS["reasoning"]):
         nodes.wait_for(AT_REST | {stage: 2})
         scale(max_replicas=1)
         nodes.wait_for(AT_REST)
