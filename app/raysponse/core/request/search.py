@@ -52,7 +52,8 @@ class Comparison(Wire):
         """A file without the key, or with a value of another type, passes only `ne` and `nin`."""
         kind, value = _typed(attributes[self.key]) if self.key in attributes else (None, None)
         if self.type in ORDERINGS:
-            return kind == _typed(self.value)[0] and bool(ORDERINGS[self.type](value, self.value))
+            wanted_kind, wanted = _typed(self.value)
+            return kind == wanted_kind and bool(ORDERINGS[self.type](attributes[self.key], wanted))
         return ((kind, value) in self._values) == (self.type in ("eq", "in"))
 
 

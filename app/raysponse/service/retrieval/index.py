@@ -65,7 +65,7 @@ class Segment:
 
     @property
     def bytes(self) -> int:
-        return self.vectors.nbytes + self._terms.nbytes + self._holders.nbytes + self._counts.nbytes
+        return int(self.vectors.nbytes + self._terms.nbytes + self._holders.nbytes + self._counts.nbytes)
 
     def postings(self, term: np.uint32) -> tuple[NDArray[np.uint32], NDArray[np.uint8]]:
         """The chunks that hold a term, and how often each does."""

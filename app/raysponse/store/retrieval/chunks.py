@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, delete, select, tuple_, update
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.wire import JsonDict
@@ -38,14 +38,14 @@ class Passage:
     text: str
 
 
-async def searchable(db: AsyncConnection, store_id: str) -> Sequence[Row[Any]]:
+async def searchable(db: AsyncConnection, store_id: str) -> Sequence[Any]:
     """The id, chunk count and attributes of each entry that is complete."""
     query = select(entries.c.id, entries.c.chunk_count, entries.c.attributes)
     query = query.where(entries.c.store_id == store_id, entries.c.status == "completed")
     return (await db.execute(query.order_by(entries.c.id))).all()
 
 
-async def keys(db: AsyncConnection, entry_ids: Sequence[str], start: int, end: int) -> Sequence[Row[Any]]:
+async def keys(db: AsyncConnection, entry_ids: Sequence[str], start: int, end: int) -> Sequence[Any]:
     """The entry, position, vector and terms of these entries' chunks in a range of positions."""
     query = select(chunks.c.entry_id, chunks.c.position, chunks.c.vector, chunks.c.terms)
     query = query.where(chunks.c.entry_id.in_(entry_ids), chunks.c.position >= start, chunks.c.position < end)
