@@ -12,7 +12,11 @@ OTHER_TENANTS = "*"
 
 
 def _counter(name: str, description: str, *tags: str) -> metrics.Counter:
-    return metrics.Counter(f"raysponse_{name}", description, ("model", *tags))  # type: ignore[arg-type]
+    return _tagged_counter(name, description, "model", *tags)
+
+
+def _tagged_counter(name: str, description: str, *tags: str) -> metrics.Counter:
+    return metrics.Counter(f"raysponse_{name}", description, tags)  # type: ignore[arg-type]
 
 
 def _gauge(name: str, description: str) -> metrics.Gauge:
@@ -36,8 +40,8 @@ class MetricsMonitor(Monitor):
         self._encoding = _seconds("encoding", "How long an embedder or a reranker took over one request.")
         self._tenant_requests = _counter("tenant_requests", "Replies and encodings, by tenant.", "tenant")
         self._tenant_tokens = _counter("tenant_tokens", "Tokens, by tenant.", "tenant", "kind")
-        self._rate_limited = metrics.Counter(
-            "raysponse_rate_limited", "Requests that a tenant's limit refused.", ("tenant", "limit")
+        self._rate_limited = _tagged_counter(
+            "rate_limited", "Requests that a tenant's limit refused.", "tenant", "limit"
         )
         self._labelled: set[str] = set()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_delay, wait_exponential_jitter
 
@@ -21,10 +21,11 @@ def through_outages(work: Work, report: Callable[[str], object] = logger.warning
         assert state.outcome
         report(f"{state.outcome.exception()} It is tried again.")
 
-    return retry(
+    with_retries = retry(
         retry=retry_if_exception_type(TransientStartupError),
         wait=wait_exponential_jitter(max=LONGEST_PAUSE_S),
         stop=stop_after_delay(within_s),
         before_sleep=before_sleep,
         reraise=True,
-    )(work)
+    )
+    return cast(Work, with_retries(work))

@@ -65,6 +65,7 @@ class Scripted:
 def scripted_server(folder, store_url=None, keys=(), runner=None, encoders=None):
     """Unless `encoders` names others, it has the real embedder and reranker of `support.encoders`."""
     listener, runner, started = socket.create_server(("127.0.0.1", 0)), runner or ScriptedRunner(), {}
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each request waits 40 ms for an ACK.
 
     async def serve():
         engine = Engine(runner, runner.tokenizer, max_sequences=64)

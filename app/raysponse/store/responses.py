@@ -64,7 +64,7 @@ async def create(db: AsyncConnection, origin: Origin, response: JsonDict, outlin
 async def complete(db: AsyncConnection, tenant: str, response: JsonDict, outline: JsonDict | None = None) -> None:
     """Give a response that was created unfinished its end, unless it has been deleted since."""
     id = response["id"]
-    values = {"body": response | {"output": []}, "prompt_outline": outline}
+    values: JsonDict = {"body": response | {"output": []}, "prompt_outline": outline}
     changed = await db.execute(update(responses).where(_is(tenant, id)).values(values))
     if changed.rowcount:
         count = await db.scalar(select(func.count()).where(schema.items.c.owner_id == id))

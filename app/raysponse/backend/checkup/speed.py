@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
+from torch._C._profiler import _ExperimentalConfig
+from torch.profiler import ProfilerActivity, profile
 from transformers import PreTrainedModel
 
 from raysponse.backend.checkup.models import random_tokens

@@ -38,7 +38,9 @@ class CacheManager:
         self._pages = pages
         self._tiers = tiers
         counts = {BLOCK: capacity.block_count, WINDOW_BLOCK: capacity.window_block_count, STATE: capacity.state_count}
-        self._pools = {kind: PagePool(count, tiers and partial(tiers.evicted, kind)) for kind, count in counts.items()}
+        self._pools = {
+            kind: PagePool(count, partial(tiers.evicted, kind) if tiers else None) for kind, count in counts.items()
+        }
         self._blocks = self._pools[BLOCK]
         self._windows = self._pools[WINDOW_BLOCK]
         self._states = self._pools[STATE]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from raysponse.core.errors import ApiError
 from raysponse.core.request.builtin_tools import Computer
 from raysponse.core.request.items import BuiltinResult, ImageResult, Result, attachments_of, is_medium
-from raysponse.core.request.tools import HostedTool
+from raysponse.core.request.tools import HostedTool, Tool
 from raysponse.core.request.turn import LoadedTurn
 from raysponse.service.models.served_model import ServedModel
 from raysponse.service.planning.attachments import Attachments
@@ -59,5 +59,5 @@ def _without_sight(loaded: LoadedTurn) -> LoadedTurn:
         ignored.add("input.computer_call_output.output")
     if not ignored:
         return loaded
-    tools = [HostedTool(type=tool.type) if isinstance(tool, Computer) else tool for tool in turn.tools]
+    tools: list[Tool] = [HostedTool(type=tool.type) if isinstance(tool, Computer) else tool for tool in turn.tools]
     return replace(loaded, turn=replace(turn, tools=tools, ignored=turn.ignored | ignored))

@@ -26,10 +26,10 @@ from raysponse.service.output.events import (
     Usage,
 )
 from raysponse.service.output.reasoning_format import ReasoningFormat
-from raysponse.service.planning.cache_diagnosis import diagnose, outline_of
 from raysponse.service.planning.compaction import PendingCompaction
 from raysponse.service.planning.plan import Plan, Planner
 from raysponse.service.planning.summary import Summary
+from raysponse.service.reply.cache_diagnosis import diagnose, outline_of
 from raysponse.service.reply.cancellation import Cancellation
 from raysponse.service.reply.generation import Generation
 from raysponse.service.reply.journaled_planner import JournaledPlanner, replay_model_change

@@ -74,7 +74,8 @@ class Session:
 
     async def client(self) -> "Client":
         """Waits for the handshake."""
-        await asyncio.wait([self._client, self._holder], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._client, self._holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._client.done():
             raise self._failure
         return self._client.result()

@@ -99,7 +99,7 @@ async def _next_keys(db: AsyncConnection, table: Table, tenant: str, after: Sequ
     return (await db.execute(query.order_by(*table.primary_key).limit(ROWS_AT_ONCE))).all()
 
 
-async def _locations(db: AsyncConnection, ids: list[str]) -> Sequence[Row[Any]]:
+async def _locations(db: AsyncConnection, ids: list[str]) -> Sequence[Row[str, str]]:
     files = schema.files
     return (await db.execute(select(files.c.id, files.c.location).where(files.c.id.in_(ids)))).all()
 

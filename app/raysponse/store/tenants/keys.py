@@ -44,7 +44,7 @@ async def revoke(db: AsyncConnection, id: str) -> KeyRecord:
     row = (await db.execute(statement.returning(api_keys))).first()
     if not row:
         raise not_found("key", id)
-    return KeyRecord(*row)
+    return KeyRecord(**row._asdict())
 
 
 async def forget_revoked(db: AsyncConnection) -> int:
