@@ -7,7 +7,11 @@ import pytest
 from anthropic.types import ContentBlockParam
 from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
 
+from raysponse.api.messages.body import CountBody
 from raysponse.api.transport.http import MAX_IGNORED_NAMES
+from raysponse.core.request.items import attachments_of
+from raysponse.service.models.served_model import ServedModel
+from support.checkpoints import MARKERS, MEDIA, SENSING, byte_tokenizer, write_checkpoint
 
 ASK = {"role": "user", "content": "Tide?"}
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -129,6 +133,23 @@ def test_a_model_that_cannot_see_refuses_an_image_only_in_the_question(api):
     assert post(api, user(text("This?"), IMAGE)).json()["error"]["message"].startswith("messages[0].content[1]: ")
     assert send(api, user(IMAGE), assistant(USE), user(result(IMAGE))) == "messages.content.image"
     assert api.prompt.count("this model can't see images") == 2
+
+
+def test_the_oldest_images_of_a_long_history_leave_a_note(tmp_path):
+    tokenizer = byte_tokenizer(markers=MARKERS + MEDIA)
+    seer = ServedModel(
+        "seer", write_checkpoint(tmp_path, SENSING, 65_536, tokenizer, vision_config={}), None, max_media=4
+    )
+
+    def shown(*messages):
+        turn = CountBody.model_validate({"messages": list(messages)}).turn("", seer)
+        return len(attachments_of(turn.items)), str(turn.items).count("no longer shown"), set(turn.ignored)
+
+    screenshot = [assistant(USE), user(result(IMAGE))]
+    reported = {"messages.content.image"}
+    counts = [shown(ASK, *screenshot * count) for count in (4, 5, 6, 7)]
+    assert counts == [(4, 0, set()), (3, 2, reported), (4, 2, reported), (3, 4, reported)]
+    assert shown(ASK, *screenshot, assistant(text("Yes?")), user(*[IMAGE] * 4)) == (4, 1, reported)
 
 
 def test_a_compaction_block_stands_for_what_precedes_it(api):

@@ -18,6 +18,7 @@ from raysponse.core.request.items import Effort
 from raysponse.core.request.turn import Turn
 from raysponse.core.wire import JsonDict, Name, Wire, refuse
 from raysponse.service.defaults.thinking import BUDGET, EFFORT, settle
+from raysponse.service.models.served_model import ServedModel
 
 OWN_FIELDS = ("system", "thinking", "output_format")  # Other protocols refuse these, or read them otherwise.
 # Ignoring one of these would answer another question than the one asked. Each has the values that ask for nothing.
@@ -68,9 +69,9 @@ class CountBody(GenerationBody):
         own = {name: data.pop(name) for name in OWN_FIELDS if name in data}
         return super().normalize(data) | own
 
-    def turn(self, tenant: str, sees_images: bool) -> Turn:
+    def turn(self, tenant: str, model: ServedModel) -> Turn:
         tools = ShownTools(self.tools)
-        transcript = Transcript(tools, sees_images)
+        transcript = Transcript(tools, "image" in model.prompter.media_kinds, model.max_media)
         transcript.read(self.system, self.messages)
         if self.tool_choice.name:
             tools.reveal(self.tool_choice.name)

@@ -48,8 +48,8 @@ async def count_message_tokens(request: Request) -> Response:
 async def _turn_of(body: CountBody, request: Request) -> Turn:
     service = service_of(request)
     tenant = tenant_of(request)
-    sees_images = "image" in service.model(body.model).prompter.media_kinds
-    turn = await service.off_loop(tenant, body.turn, tenant, sees_images)  # An agent's history is long.
+    model = service.model(body.model)
+    turn = await service.off_loop(tenant, body.turn, tenant, model)  # An agent's history is long.
     # Each of a session's agents has a history of its own, and so goes to the replica that has cached it.
     session = " ".join(request.headers.get(name, "") for name in SESSION_HEADERS).strip()
     return replace(turn, cache_key=turn.cache_key or session or None)

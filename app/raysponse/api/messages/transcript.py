@@ -28,13 +28,26 @@ from raysponse.api.messages.blocks import (
     UserMessage,
 )
 from raysponse.api.messages.tools import ShownTools
-from raysponse.core.request.items import Call, Effort, Item, Message, Part, Reasoning, Result, Text
+from raysponse.core.request.items import (
+    Call,
+    Effort,
+    Item,
+    Message,
+    Part,
+    Reasoning,
+    Result,
+    Text,
+    attachments_of,
+    with_attachments,
+)
 from raysponse.core.wire import Wire
 from raysponse.service.planning.compaction import SUMMARY_NOTE
+from raysponse.service.planning.tool_images import count_dropped
 
 # Claude Code's first line differs from request to request, and would defeat the prefix cache.
 ATTRIBUTION_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 UNSEEN_IMAGE = "[image, not shown: this model can't see images]"
+OLD_IMAGE = "[image, no longer shown]"
 UNKNOWN_CALL = "[output of a tool]"
 FAILED_CALL = "The call failed."
 
@@ -44,13 +57,14 @@ PART: TypeAdapter[Part] = TypeAdapter(Part)
 class Transcript:
     """Reads a conversation into `items`, and notes what it changes: the tools, the effort and the answer's start."""
 
-    def __init__(self, tools: ShownTools, sees_images: bool) -> None:
+    def __init__(self, tools: ShownTools, sees_images: bool, max_attachments: int) -> None:
         self.items: list[Item] = []
         self.prefill = ""
         self.effort: Effort | None = None
         self.ignored: set[str] = set()
         self._tools = tools
         self._sees_images = sees_images
+        self._max_attachments = max_attachments
         self._call_ids: set[str] = set()
         self._system_count = 0  # Of the first items, those that the `system` field gave.
 
@@ -67,6 +81,19 @@ class Transcript:
                 self._read_prefill(message)
             else:
                 self._read_assistant(message)
+        self._drop_old_images(f"messages[{last_user}].")
+
+    def _drop_old_images(self, question_path: str) -> None:
+        """An agent that has taken too many screenshots would otherwise be refused from then on."""
+        attachments = attachments_of(self.items)
+        paths = [part.param for part in attachments if part.kind == "image"]
+        room = self._max_attachments - (len(attachments) - len(paths))
+        old = {path for path in paths[: count_dropped(len(paths), room)] if not path.startswith(question_path)}
+        if old:
+            self.ignored.add("messages.content.image")
+            self.items = with_attachments(
+                self.items, lambda part: [Text(text=OLD_IMAGE) if part.param in old else part]
+            )
 
     def _read_system(self, message: SystemMessage, is_cleared: bool) -> None:
         """It stays in its place. Joined to the first system message, it would change the prompt from there on."""

@@ -1,5 +1,6 @@
 """Screenshots, and the images in MCP results. A model that sees is shown the latest, and any other gets a note."""
 
+import math
 from dataclasses import replace
 
 from raysponse.core.errors import ApiError
@@ -24,7 +25,7 @@ async def with_tool_images(loaded: LoadedTurn, model: ServedModel, attachments: 
         return loaded
     room = model.max_media - sum(map(is_medium, attachments_of(items)))
     room = min(room, max(1, int(model.context_tokens * MAX_CONTEXT_SHARE / model.media_tokens)))
-    kept = _latest(places, min(room, MAX_RESULTS))
+    kept = places[count_dropped(len(places), min(room, MAX_RESULTS)) :]
     for place in reversed(places):
         result = items[place]
         assert isinstance(result, ImageResult)
@@ -42,13 +43,13 @@ async def with_tool_images(loaded: LoadedTurn, model: ServedModel, attachments: 
     return replace(loaded, history=items[: len(loaded.history)], items=items[len(loaded.history) :])
 
 
-def _latest(places: list[int], limit: int) -> list[int]:
-    """Old ones go several at a time, since each change to the history costs its cache."""
+def count_dropped(count: int, limit: int) -> int:
+    """How many of the oldest images go. They go several at a time, since each change to the history costs its cache."""
     if limit <= 0:
-        return []
+        return count
     step = (limit + 1) // 2
-    excess = max(0, len(places) - limit)
-    return places[-(-excess // step) * step :]
+    excess = max(0, count - limit)
+    return math.ceil(excess / step) * step
 
 
 def _without_sight(loaded: LoadedTurn) -> LoadedTurn:
