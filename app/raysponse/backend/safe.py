@@ -13,6 +13,7 @@ import transformers
 from raysponse.backend.model.forward import Carried, plan_capacity
 from raysponse.backend.model.hf_model import context_tokens
 from raysponse.backend.model.pages import Storage
+from raysponse.backend.model.staging import to_device
 from raysponse.backend.model.trial import TOLERANCE, Trial
 from raysponse.core.engine_options import EngineOptions
 from raysponse.engine.interface import Capacity, Span
@@ -101,7 +102,7 @@ class SafeForward:
     def _extend(self, cached: _Cached, tokens: Sequence[int], logit_count: int) -> tuple[torch.Tensor, Any]:
         """Runs the model, and returns the last tokens' logits and the new cache."""
         device = self._model.device
-        inputs = {"input_ids": torch.tensor([tokens]).to(device, non_blocking=True), "use_cache": False}
+        inputs = {"input_ids": to_device(torch.tensor([tokens]), device), "use_cache": False}
         if self._cache_argument:
             inputs |= {self._cache_argument: cached.cache, "use_cache": True}
         if "logits_to_keep" in self._arguments:

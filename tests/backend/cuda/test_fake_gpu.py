@@ -40,7 +40,7 @@ SAMPLINGS = [
 
 
 class NoBlockingCopies(TorchFunctionMode):
-    """A copy between the host and a GPU waits for the GPU, unless it is told not to."""
+    """A copy between the host and a GPU waits for the GPU, unless it is told not to and the host's memory is pinned."""
 
     def __torch_function__(self, function, types, arguments=(), named=None):
         named = named or {}
@@ -48,12 +48,18 @@ class NoBlockingCopies(TorchFunctionMode):
         if function in (torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.copy_):
             source = arguments[function is torch.Tensor.copy_]
             assert source.device == result.device or named.get("non_blocking"), "A copy waits."
+            assert source.is_cuda or not result.is_cuda or hasattr(source, "was_pinned"), "A copy may wait."
         if function in (torch.tensor, torch.as_tensor) and not torch.is_tensor(arguments[0]):
             assert not result.is_cuda, "A copy waits."
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and arguments[0].is_cuda:
             for index in arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]:
                 assert not isinstance(index, list) and getattr(index, "device", GPU) == GPU, "An index's copy waits."
         return result
+
+
+def pin(tensor):
+    tensor.was_pinned = True
+    return tensor
 
 
 def unmasked_attention(queries, keys, values, mask, scale):
@@ -78,7 +84,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(triton.runtime.jit.KernelInterface, "__getitem__", launcher)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
     monkeypatch.setattr(torch.cuda, "current_stream", Mock())
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # Fake tensors lack it.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)  # Fake tensors lack it.
     monkeypatch.setattr(torch, "frombuffer", lambda data, dtype: torch.tensor(list(data), dtype=dtype))  # Never fake.
     monkeypatch.setattr(FakeTensorMode, "may_turn_const", lambda *_: False)  # Else one of one element has a value.
     # torch's causal mask is a subclass of Tensor, which can't be fake.

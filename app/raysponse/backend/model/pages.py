@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from raysponse.backend.model.staging import to_device
 from raysponse.engine.interface import PageContent, PageKind
 
 Storage = dict[PageKind, list[torch.Tensor]]
@@ -41,10 +42,10 @@ class TensorPages:
 
     @torch.inference_mode()
     def write(self, indices: Sequence[int], contents: Sequence[PageContent]) -> None:
-        rows = torch.from_numpy(np.stack(contents)).to(self._device, non_blocking=True)
+        rows = to_device(torch.from_numpy(np.stack(contents)), self._device)
         index = self._index(indices)
         for tensor, part in zip(self._tensors, rows.split(self._widths, 1), strict=True):
             tensor.index_copy_(0, index, part.unflatten(1, tensor.shape[1:]))
 
     def _index(self, indices: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(indices).to(self._device, non_blocking=True)
+        return to_device(torch.tensor(indices), self._device)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from raysponse.backend.model.staging import to_device
 from raysponse.engine.interface import Span
 
 HUGE = 1e30  # Outweighs any logit, and leaves float32 room for sums.
@@ -46,4 +47,4 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def beside(other: torch.Tensor, values: Sequence[float], dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """A tensor on the other's device, without waiting for it."""
-    return torch.tensor(values, dtype=dtype).to(other.device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=dtype), other.device)

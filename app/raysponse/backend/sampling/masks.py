@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from raysponse.backend.model.staging import to_device
 from raysponse.backend.sampling.candidates import beside, bounded
 from raysponse.engine.interface import Span
 
@@ -25,7 +26,7 @@ def apply_masks(logits: torch.Tensor, spans: Sequence[Span]) -> None:
     masks = {row: _allowed(span, span.mask, width) for row, span in enumerate(spans) if span.mask is not None}
     if masks:
         packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
-        addends = _addends(logits.device).index_select(0, packed.to(logits.device, non_blocking=True).int())
+        addends = _addends(logits.device).index_select(0, to_device(packed, logits.device).int())
         logits.index_add_(0, beside(logits, list(masks)), addends.view(len(masks), -1)[:, :width])
 
 
@@ -68,4 +69,4 @@ def _bits(tokens: frozenset[int], width: int) -> int:
 def _addends(device: torch.device) -> torch.Tensor:
     """What each byte of a mask adds to its eight logits. A look-up and a sum cost less than unpacking and filling."""
     addends = [[0 if byte >> bit & 1 else -torch.inf for bit in range(8)] for byte in range(256)]
-    return torch.tensor(addends).to(device, non_blocking=True)
+    return to_device(torch.tensor(addends), device)
