@@ -87,3 +87,8 @@ def test_a_step_that_cannot_fit_stops_the_start_and_names_the_keys(build, monkey
 def test_the_largest_step_is_full_however_short_the_context():
     spans = largest_step(Capacity(16, 20, step_tokens=700, context_tokens=300), 4, 50)
     assert [(span.end, span.scored) for span in spans] == [(300, 256), (300, 0), (99, 0), (1, 0)]
+
+
+def test_a_hybrid_is_measured_with_the_batch_of_its_real_cache_and_not_of_the_small_one():
+    spans = largest_step(Capacity(16, 20, step_tokens=64, context_tokens=32, state_count=2), 6, 50)
+    assert [span.state for span in spans] == [0, 1, 0, 1, 0, 1]

@@ -49,7 +49,8 @@ def with_measured_cache(
 
 def largest_step(capacity: Capacity, max_sequences: int, vocabulary_size: int) -> list[Span]:
     """As many tokens, sequences and scored positions as a step can hold, all drawing in the dearest way."""
-    count = min(max_sequences, capacity.state_count or max_sequences, capacity.step_tokens)
+    full_state_count = int(capacity.state_count / TRIAL_CACHE_SHARE)  # The real cache may run so many more at once.
+    count = min(max_sequences, full_state_count or max_sequences, capacity.step_tokens)
     everything = bytes([255]) * (vocabulary_size // 8 + 1)
     tokens_left = capacity.step_tokens
     scores_left = MAX_SCORED_POSITIONS
@@ -64,7 +65,8 @@ def largest_step(capacity: Capacity, max_sequences: int, vocabulary_size: int) -
         window_blocks = [index % max(1, capacity.window_block_count) for index in indices]
         job = Job(tokens, 1, _DEAREST, key, top_logprobs=_MOST_LOGPROBS, scores_prompt=bool(scored))
         span = Span(key, job, tokens, 0, length, blocks, everything)
-        spans.append(replace(span, scored=scored, state=key, window_blocks=window_blocks))
+        state = key % max(1, capacity.state_count)
+        spans.append(replace(span, scored=scored, state=state, window_blocks=window_blocks))
         tokens_left -= length
         scores_left -= scored
         next_block = indices.stop
