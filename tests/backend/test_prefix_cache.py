@@ -105,3 +105,10 @@ def test_a_folder_serves_only_replicas_that_would_compute_the_same_pages(model_t
     with torch.no_grad():
         model.get_input_embeddings().weight[5] += 1
     assert not asyncio.run(wakes_with_prefix())
+
+
+def test_replicas_on_one_node_share_its_memory_for_evicted_pages(monkeypatch):
+    monkeypatch.setattr("raysponse.engine.tier_setup.free_host_memory", lambda: 32 << 20)
+    runner = ModelRunner(paged_forward(tiny_model("llama"), OPTIONS), 1)
+    tiers = asyncio.run(open_tiers(runner, TOKENIZER, replace(OPTIONS, device="cuda", host_share=1 / 8), ""))
+    assert tiers.host.limit_bytes == 1 << 20

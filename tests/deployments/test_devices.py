@@ -17,19 +17,21 @@ from support.checkpoints import CAPABLE, write_checkpoint
 @pytest.mark.parametrize(
     ("device", "planned", "reserved", "expected"),
     [
-        ("auto", 0, {"CPU": 1}, ("cpu", 1)),
-        ("auto", 0.5, {"GPU": 0.5}, ("cuda", 0.5)),
-        ("auto", 1, {}, ("cpu", 1)),
-        ("auto", 0, {"GPU": 0.25}, ("cuda", 0.25)),
-        ("auto", 4, {}, ("cuda", 1)),  # Its workers hold the GPUs.
-        ("cpu", 1, {"GPU": 1}, ("cpu", 1)),
-        ("cuda", 0, {}, ("cuda", 1)),
+        ("auto", 0, {"CPU": 1}, ("cpu", 1, 1)),
+        ("auto", 0.5, {"GPU": 0.5}, ("cuda", 0.5, 1 / 16)),
+        ("auto", 1, {}, ("cpu", 1, 1)),
+        ("auto", 0, {"GPU": 0.25}, ("cuda", 0.25, 1 / 32)),
+        ("auto", 4, {}, ("cuda", 1, 1 / 2)),  # Its workers hold the GPUs.
+        ("cpu", 1, {"GPU": 1}, ("cpu", 1, 1 / 8)),
+        ("cuda", 0, {}, ("cuda", 1, 1)),
     ],
 )
-def test_the_device_and_its_share(device, planned, reserved, expected, monkeypatch):
-    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_assigned_resources=lambda: reserved))
+def test_the_device_and_its_shares(device, planned, reserved, expected, monkeypatch):
+    context = SimpleNamespace(get_assigned_resources=lambda: reserved, get_node_id=lambda: "own")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: context)
+    monkeypatch.setattr("ray.nodes", lambda: [{"NodeID": name, "Resources": {"GPU": 8}} for name in ("own", "other")])
     options = within_reservation(EngineOptions(device), Placement(planned, 0, 1, 1, is_group=planned > 1))
-    assert (options.device, options.gpu_share) == expected
+    assert (options.device, options.gpu_share, options.host_share) == expected
 
 
 @pytest.mark.parametrize(("host_gib", "code", "verdict"), [(16, 0, "fits"), (6, 1, "DOES NOT FIT")])

@@ -27,6 +27,7 @@ class EngineOptions:
     max_sequences: int = 256  # The most requests in one batch.
     video_frames: int = 8  # The most that are sampled from one video.
     gpu_share: float = 1.0  # Of the device's memory, where replicas share a GPU.
+    host_share: float = 1.0  # Of the host's memory, where a node's GPUs serve several replicas.
 
 
 def usable_cores() -> int:

@@ -48,7 +48,7 @@ def _host_bytes(runner: Runner, options: EngineOptions) -> int:
         PageKind.STATE: capacity.state_count,
     }
     device_bytes = sum(pages.page_bytes * counts[kind] for kind, pages in runner.pages.items())
-    return min(device_bytes, int(free_host_memory() * HOST_SHARE * options.gpu_share))
+    return min(device_bytes, int(free_host_memory() * HOST_SHARE * options.host_share))
 
 
 class _Recorder:
