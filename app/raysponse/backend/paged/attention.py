@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from raysponse.backend.model.staging import to_device
 from raysponse.engine.interface import Span
 
 BLOCK_SIZE = 16
@@ -106,14 +107,7 @@ def tiles_of(span: Span, first_row: int, table_start: int) -> list[tuple[int, in
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    """Copies an array to a device. It never waits for a GPU, as a copy from pageable memory may."""
-    return staged(array, device).to(device, non_blocking=True)
-
-
-def staged(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    """For a GPU, a pinned copy. torch reuses its memory only once the copies from it have run, however late."""
-    host = torch.from_numpy(array)
-    return host.pin_memory() if device.type == "cuda" else host
+    return to_device(torch.from_numpy(array), device)
 
 
 class _Group(NamedTuple):

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from raysponse.backend.paged.attention import BLOCK_SIZE, TILE_TOKENS, Attend, staged, tiles_of
+from raysponse.backend.model.staging import staged
+from raysponse.backend.paged.attention import BLOCK_SIZE, TILE_TOKENS, Attend, tiles_of
 from raysponse.backend.paged.batch import FlatBatch, integers, pool_sizes
 from raysponse.backend.paged.graphs.tables import BlockTables
 from raysponse.backend.paged.step import StateGroup
@@ -158,7 +159,7 @@ class StepGraphs:
 
     def _send(self, numbers: NDArray[np.int32]) -> None:
         """The copy queues behind the running step, from pinned memory of its own, so the host may be steps ahead."""
-        self._inputs[: len(numbers)].copy_(staged(numbers, self._inputs.device), non_blocking=True)
+        self._inputs[: len(numbers)].copy_(staged(torch.from_numpy(numbers), self._inputs.device), non_blocking=True)
 
     def _padding(self, shape: Shape) -> NDArray[np.int32]:
         """A step of nothing but padding, which is token 0 at the start of the spare block."""
