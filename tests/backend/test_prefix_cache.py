@@ -19,6 +19,7 @@ from raysponse.core.job import Job, Sampling
 from raysponse.engine.cache.folder import PageFolder
 from raysponse.engine.cache.tiers import Tiers
 from raysponse.engine.engine import Engine, Stepper
+from raysponse.engine.interface import PageKind, Span
 from raysponse.engine.scheduler import Scheduler
 from raysponse.engine.sequence import Sequence
 from raysponse.engine.tier_setup import open_tiers
@@ -112,3 +113,15 @@ def test_replicas_on_one_node_share_its_memory_for_evicted_pages(monkeypatch):
     runner = ModelRunner(paged_forward(tiny_model("llama"), OPTIONS), 1)
     tiers = asyncio.run(open_tiers(runner, TOKENIZER, replace(OPTIONS, device="cuda", host_share=1 / 8), ""))
     assert tiers.host.limit_bytes == 1 << 20
+
+
+def test_pages_of_an_8_bit_cache_hold_nothing_of_what_the_memory_held_before(monkeypatch):
+    model = tiny_model("llama")
+    empty = torch.empty
+    pages = []
+    for stale in 1, 2:
+        monkeypatch.setattr(torch, "empty", lambda *shape, stale=stale, **named: empty(*shape, **named).fill_(stale))
+        runner = ModelRunner(paged_forward(model, replace(OPTIONS, cache_dtype="int8")), 1)
+        runner.run([Span(0, Job(PROMPT[:16], 1), PROMPT[:16], 0, 16, [0])])
+        pages += runner.pages[PageKind.BLOCK].read([0])()
+    assert pages[0].tobytes() == pages[1].tobytes()

@@ -146,7 +146,9 @@ class PagedForward:
     def _allocate_cache(self, layer: Layer, pool: int) -> LayerCache:
         slot_count = (self._pool_sizes[pool] + 1) * BLOCK_SIZE  # The graphs' padding writes to the last block.
         shape = (2, slot_count, *layer.slot_shape(self._cache_dtype))
-        return LayerCache(layer, torch.empty(shape, dtype=self._cache_dtype, device=self._device), pool)
+        # An 8-bit slot has padding that nothing writes, and a folder's pages are named by a digest of a few slots.
+        allocate = torch.zeros if self._cache_dtype == torch.int8 else torch.empty
+        return LayerCache(layer, allocate(shape, dtype=self._cache_dtype, device=self._device), pool)
 
     def _install(self, fused: FusedLayers | None) -> None:
         """Makes the copy of the model that steps run."""
