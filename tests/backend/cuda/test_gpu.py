@@ -1,11 +1,13 @@
 """The CUDA path. Without a GPU, `TRITON_INTERPRET=1` runs the kernel's logic where Triton is installed."""
 
+import gc
 import os
 import random
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -155,6 +157,26 @@ def test_a_model_passes_its_trials_with_every_kernel(monkeypatch, caplog):
         "rotary embeddings": 1,
     }
     assert (forward.graphs.sizes[:4], forward.graphs.mixed_sizes, caplog.text) == ([1, 2, 4, 8], [16], "")
+
+
+@needs_triton
+def test_on_hopper_a_few_tokens_take_the_grouped_product_too(monkeypatch):
+    monkeypatch.setattr("transformers.integrations.moe.get_best_experts_implementation", lambda *_: "batched_mm")
+    experts = tiny_model("mixtral", num_hidden_layers=1).to(DEVICE, torch.bfloat16).model.layers[0].mlp.experts
+    states = torch.randn(1, experts.hidden_dim).to(DEVICE, torch.bfloat16)
+    inputs = states, torch.tensor([[1, 0]], device=DEVICE), states.new_tensor([[0.75, 0.25]])
+    with torch.inference_mode():
+        expected = experts(*inputs)
+        monkeypatch.delattr("transformers.integrations.moe.batched_mm_experts_forward")
+        forward = triton_kernels(gpu_stand_ins.plain_call, (9, 0)).fused.experts(experts)
+        torch.testing.assert_close(forward(*inputs), expected, atol=0.02 * expected.abs().max().item(), rtol=0)
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    collecting = []
+    CudaCapture()(lambda: collecting.append(gc.isenabled()))
+    assert (collecting, gc.isenabled()) == ([True, True, False], True)
 
 
 def test_the_gpu_check_passes_without_the_server_s_packages():

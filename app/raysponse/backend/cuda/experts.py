@@ -1,10 +1,12 @@
 """A layer's experts, computed without the host learning which were chosen, so that a graph can hold them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.moe import grouped_mm_experts_forward
 
 from raysponse.backend.cuda.matrix import DeviceMatrix, Routing
 from raysponse.backend.cuda.products import Products
@@ -43,12 +45,15 @@ class RoutedExperts:
         return outputs
 
 
-def float_experts(products_for: Callable[[torch.dtype], Products | None], module: Any) -> RoutedExperts | None:
-    """For a module whose experts are floats, unless `products_for` leaves their type to torch."""
+def float_experts(products_for: Callable[[torch.dtype], Products | None], module: Any) -> Callable[..., Tensor] | None:
+    """For experts that are floats. `products_for` is None for a type that torch's grouped product serves."""
     layout = ExpertLayout.of(module)
-    products = products_for(getattr(module, DOWN).dtype) if layout else None
-    if not layout or not products:
+    if not layout:
         return None
+    products = products_for(getattr(module, DOWN).dtype)
+    if not products:
+        # Left to choose, transformers copies each token's experts to save launches, which cost a graph nothing.
+        return partial(grouped_mm_experts_forward, module)
     weights = [getattr(module, layout.parameter(role)).detach() for role in ("up", "down")]
     up, down = (DeviceMatrix("float", weight.mT if layout.is_transposed else weight) for weight in weights)
     is_served = products.kernels_serve(up) and products.kernels_serve(down)

@@ -1,5 +1,6 @@
 """The paged path's kernels for a GPU: Triton for the layers, and CUDA graphs for steps."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -83,11 +84,24 @@ class CudaCapture:
                 work()  # Compiles kernels, and gives cuBLAS its workspace for this stream.
                 with _waits_refused():
                     work()  # A wait found here is a plain exception; during a capture it is a CUDA error.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+                with _collection_paused(), capturing:
                     work()
         finally:
             torch.cuda.synchronize()
         return graph.replay
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """An earlier model's graphs may be garbage in a cycle, and to destroy a graph spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
