@@ -42,17 +42,14 @@ def test_an_expired_file_is_gone_and_then_purged(one, url):
     assert sql(url, "SELECT id FROM files UNION SELECT file_id FROM file_blocks") == []
 
 
-def test_a_staged_file_appears_when_it_is_published_and_gives_its_lines(one):
+def test_a_staged_file_appears_when_it_is_published(one):
     async def blocks():
         for block in (b"one\r\n\ntw", b"o" * (2 << 20), b"\nlast"):
             yield block
-
-    async def lines(file):
-        return [line async for line in one.service.files.lines(file)]
 
     file = one.call(one.service.files.stage("", "out.jsonl", "batch_output", blocks()))
     assert one.sdk.files.list().data == []
     one.call(one.service.database.write(files.publish, file))
     assert [listed.id for listed in one.sdk.files.list()] == [file.id]
-    assert one.call(lines(file)) == [b"one\r", b"", b"tw" + b"o" * (2 << 20), b"last"]
+    assert one.sdk.files.content(file.id).read() == b"one\r\n\ntw" + b"o" * (2 << 20) + b"\nlast"
     one.sdk.files.delete(file.id)

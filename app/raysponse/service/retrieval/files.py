@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
@@ -99,19 +99,6 @@ class Files:
 
     async def read(self, file: File) -> bytes:
         return b"".join([block async for block in self.blocks(file)])
-
-    async def lines(self, file: File) -> AsyncGenerator[bytes, None]:
-        """Its lines without their line feeds, blank ones too."""
-        pending = bytearray()
-        async with aclosing(self.blocks(file)) as blocks:
-            async for block in blocks:
-                *ended, rest = block.split(b"\n")
-                for end in ended:
-                    yield bytes(pending) + end
-                    pending.clear()
-                pending += rest
-        if pending:
-            yield bytes(pending)
 
     async def delete(self, tenant: str, id: str) -> None:
         file = await self.get(tenant, id)
