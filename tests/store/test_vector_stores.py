@@ -143,3 +143,17 @@ def test_a_store_is_never_searched_with_another_embedder(one, url):
     id = upload(one.sdk, "a.txt", "More.")
     added = one.sdk.vector_stores.files.create_and_poll(id, vector_store_id=store, poll_interval_ms=20)
     assert (added.status, added.last_error.code) == ("failed", "server_error")
+
+
+def test_a_store_without_vectors_is_bound_to_no_weights(one, url):
+    store_with(one.sdk, {"blank.txt": " "})
+    assert sql(url, "SELECT fingerprint FROM vector_stores") == [(None,)]
+
+
+def test_a_file_that_is_chunked_again_keeps_its_attributes(one):
+    store, ids = store_with(one.sdk, {"bakery.txt": FACTS["bakery.txt"]})
+    file = one.sdk.vector_stores.files.create_and_poll(
+        ids["bakery.txt"], vector_store_id=store, chunking_strategy=SMALL_CHUNKS, poll_interval_ms=20
+    )
+    assert (file.chunking_strategy.model_dump(), file.attributes) == (SMALL_CHUNKS, {"topic": "bakery"})
+    assert found(one, store, filters={"type": "ne", "key": "topic", "value": "bakery"}) == []

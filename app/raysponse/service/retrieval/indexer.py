@@ -100,8 +100,6 @@ class Indexer:
     async def _index(self, lease: Lease) -> None:
         database = self._database
         embedder = await self._encoders.embedder(lease.embedder)
-        settled = await database.write(indexing.settle_fingerprint, lease.store_id, embedder.fingerprint)
-        check_fingerprint(embedder, settled)
         max_tokens, overlap_tokens = _chunk_sizes(lease, embedder)
         file = await self._files.get(lease.tenant, lease.file_id)
         job = ReadChunks(file.filename, embedder.info.tokenizer, max_tokens, overlap_tokens)
@@ -115,6 +113,9 @@ class Indexer:
         for first in range(0, len(texts), BATCH_CHUNKS):
             batch = texts[first : first + BATCH_CHUNKS]
             vectors = await _embed(embedder, batch, lease.tenant)
+            if first == 0:  # Only vectors bind a store to a model, and only they show that the replicas still have it.
+                settled = await database.write(indexing.settle_fingerprint, lease.store_id, embedder.fingerprint)
+                check_fingerprint(embedder, settled)
             made = await asyncio.to_thread(_as_chunks, first, batch, vectors)
             if not await database.write(indexing.add_chunks, lease, made):
                 raise LeaseLost

@@ -5,7 +5,7 @@ An entry that is removed stays for a while without its contents, so that a clien
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, func, insert, select, update
@@ -37,7 +37,10 @@ class NewEntry:
 async def attach(
     db: AsyncConnection, tenant: str, store_id: str, new: Sequence[NewEntry], batch_id: str | None = None
 ) -> None:
-    """A file that is there already keeps its chunks, unless it has failed or is to be chunked in another way."""
+    """A file that is there already keeps its chunks, unless it has failed or is to be chunked in another way.
+
+    In any case it keeps its attributes, unless it is given others.
+    """
     wanted = {entry.file_id: entry for entry in new}
     uploaded = select(files.c.id).where(is_visible(tenant), files.c.id.in_(wanted)).with_for_update(read=True)
     missing = wanted.keys() - set(await db.scalars(uploaded))
@@ -47,11 +50,12 @@ async def attach(
     in_store = IS_PRESENT & (entries.c.store_id == store_id)
     for row in (await db.execute(select(entries).where(in_store, entries.c.file_id.in_(wanted)))).all():
         entry = wanted[row.file_id]
+        attributes = row.attributes if entry.attributes is None else entry.attributes
         if row.status in ("failed", "cancelled") or entry.chunking not in (None, row.chunking):
             await remove(db, entries.c.id == row.id)
+            wanted[row.file_id] = replace(entry, attributes=attributes)
             continue
         del wanted[row.file_id]
-        attributes = row.attributes if entry.attributes is None else entry.attributes
         kept = {"attributes": attributes, "batch_id": batch_id or row.batch_id}
         await db.execute(update(entries).where(entries.c.id == row.id).values(kept))
     if len(wanted) + (await db.scalar(select(func.count()).where(in_store)) or 0) > MAX_FILES:
