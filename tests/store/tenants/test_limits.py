@@ -150,3 +150,11 @@ def test_embeddings_and_reranking_count_as_usage_and_against_limits(shared):
     assert ask(one, key, "/embeddings", input="one " * 18).status_code == 429
     rows = one.http.get("/usage", headers=key).json()["data"]
     assert sorted((row["requests"], row["input_tokens"]) for row in rows) == [(1, 5), (1, 6)]
+
+
+def test_a_search_counts_against_the_limit_on_requests(shared):
+    _, one, _ = shared
+    key = tenant(shared, "searching", "--requests", "1")
+    store = ask(one, key, "/vector_stores", name="town").json()["id"]
+    statuses = [ask(one, key, f"/vector_stores/{store}/search", query="bread").status_code for _ in range(2)]
+    assert statuses == [200, 429]

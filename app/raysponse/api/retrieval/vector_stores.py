@@ -59,6 +59,7 @@ async def delete_vector_store(request: Request, id: str) -> Response:
 @router.post("/{id}/search")
 async def search_vector_store(request: Request, id: str) -> Response:
     body = await read_body(VectorStoreSearch, request)
+    await service_of(request).meter.limiter.admit(tenant_of(request), "requests", 1)
     hits = await _stores(request).searcher.search(tenant_of(request), [id], body.queries(), body)
     page = {"object": "vector_store.search_results.page", "search_query": body.queries(), "data": [*map(_result, hits)]}
     return json_reply(page | ONE_PAGE, headers=ignored_header(body.ignored()))
