@@ -96,6 +96,13 @@ def test_meaning_and_exact_words_both_count(town):
     assert scores == sorted(scores, reverse=True) and 0 <= scores[-1] < 0.9 < scores[0] <= 1
 
 
+def test_words_that_differ_only_in_their_vowel_signs_are_told_apart(api):
+    store, _ = store_with(api.sdk, {"heart.txt": "यह दिल।", "lentils.txt": "यह दाल।"})
+    by_words = {"hybrid_search": {"embedding_weight": 0, "text_weight": 1}, "score_threshold": 0.1}
+    hits = api.sdk.vector_stores.search(store, query="दाल", ranking_options=by_words).data
+    assert [hit.filename for hit in hits] == ["lentils.txt"]
+
+
 @pytest.mark.parametrize(
     ("filter", "names"),
     [

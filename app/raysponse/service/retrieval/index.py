@@ -28,7 +28,8 @@ CACHE_S = 3600  # Since its last search.
 BM25_K1 = 1.2
 BM25_B = 0.75
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han put no spaces between words.
-WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
+INDIC = "\u0900-\u0963\u0966-\u0dff"  # From Devanagari to Sinhala, less the full stops. `\w` lacks their vowel signs.
+WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]+|[{INDIC}])+")
 
 Terms = NDArray[np.uint32]
 
