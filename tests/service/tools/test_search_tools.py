@@ -216,3 +216,20 @@ def test_a_sentence_cites_what_supports_it(answer, cited):
     texts = {"gate.txt": GATE, "ferry.txt": "The last boat leaves at nine."}
     sources = [Source(text, "gate code", {"type": "file_citation", "filename": name}) for name, text in texts.items()]
     assert [(note["filename"], note["index"]) for note in cite(answer, sources)] == cited
+
+
+@pytest.mark.parametrize(
+    ("text", "supported", "unsupported"),
+    [
+        (
+            "Staff who have questions about leave should know that they get 25 days, as you will find below.",
+            "You have 25 days of leave.",
+            " I could not find anything about that. Let me know if you have other questions.",
+        ),
+        ("我们的港口大门不在主干道上，密码是4817。", "大门的密码是4817。", "我不知道。"),
+        ("बंदरगाह का फाटक हर दिन सुबह नौ बजे खुलता है।", "फाटक नौ बजे खुलता है।", " मुझे इसकी जानकारी नहीं।"),
+    ],
+)
+def test_a_sentence_that_shares_only_what_any_text_has_cites_nothing(text, supported, unsupported):
+    source = Source(text, "opening", {"type": "file_citation", "filename": "a.txt"})
+    assert [note["index"] for note in cite(supported + unsupported, [source])] == [len(supported)]

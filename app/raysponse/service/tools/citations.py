@@ -6,19 +6,27 @@ with what the model was shown. The answer's text stays as it was written, and a 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 from raysponse.core.wire import JsonDict
 from raysponse.service.retrieval.index import UNSPACED, words_of
 
 # It ends at a line's end, or at a mark that no letter or digit follows, as one does in 3.5 and in a.pdf.
-SENTENCE = re.compile(r"\S[^\n]*?(?:[。！？]+|[.!?]+[\"'”’)\]*]*(?!\S)|(?=[^\S\n]{0,8}$))", re.MULTILINE)
+SENTENCE = re.compile(r"\S[^\n]*?(?:[。！？।]+|[.!?][\"'”’)\]*]*(?!\S)|(?=[^\S\n]{0,8}$))", re.MULTILINE)
 IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 STEM_LETTERS = 5
 SHORTEST_WORD = 4  # Shorter ones are mostly articles and the like, in any language that has them.
 MOST_SHARE = 0.7  # Of a sentence's words. With this many in a source, it rests on that source.
 SOME_SHARE = 0.3  # This many will do, if one of them is not from the query.
+# Any passage has some of these, and so has a sentence that only apologizes or offers help. They support nothing alone.
+COMMON_WORDS = """
+    about after also anything based been before being both cannot could does each else feel find found free from
+    further have help here however information into just know like many more most much need only other over please
+    provide question should some something sorry such sure than that their them then there these they this those
+    very want were what when where whether which while will with would your
+"""
 
 
 @dataclass(frozen=True)
@@ -72,20 +80,32 @@ def _supporting(
         best = min(counts, key=lambda number: (-counts[number], number))
         found = {key for key in left if best in holders.get(key, ())}
         share = len(found) / len(keys)
-        is_new = bool(found - _keys(sources[best].query))
+        telling = found - COMMON_KEYS
+        is_new = bool(telling - _keys(sources[best].query))
+        is_enough = (share >= MOST_SHARE and telling) or (share >= SOME_SHARE and is_new)
         has_other_figures = figures and best in with_numbers and not figures & found and figures <= left
-        if has_other_figures or not (share >= MOST_SHARE or (share >= SOME_SHARE and is_new)):
+        if has_other_figures or not is_enough:
             return
         yield sources[best]
         left -= found
 
 
 def _keys(text: str) -> set[str]:
-    """The words that carry meaning, cut short so that their endings don't matter."""
-    keys = set()
-    for word in words_of(text):
-        if not word.isalpha() or IS_UNSPACED.match(word):
-            keys.add(word)
-        elif len(word) >= SHORTEST_WORD or not word.isascii():
-            keys.add(word.removesuffix("s")[:STEM_LETTERS])
+    """The words that carry meaning. Without spaces these are pairs of characters, since one alone is in any text."""
+    keys: set[str] = set()
+    for is_unspaced, run in groupby(words_of(text), lambda word: bool(IS_UNSPACED.match(word))):
+        words = list(run)
+        keys.update(map("".join, pairwise(words)) if is_unspaced else _stems(words))
     return keys
+
+
+def _stems(words: Iterable[str]) -> Iterator[str]:
+    """Words are cut short, so that their endings don't matter."""
+    for word in words:
+        if not word.isalpha():
+            yield word
+        elif len(word) >= SHORTEST_WORD or not word.isascii():
+            yield word.removesuffix("s")[:STEM_LETTERS]
+
+
+COMMON_KEYS = _keys(COMMON_WORDS)
