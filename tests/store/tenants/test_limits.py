@@ -1,13 +1,19 @@
 """Usage and rate limits, through two ingresses."""
 
+import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import openai
 import pytest
 
+from raysponse.core.tenants import tenant_id
+from raysponse.service.models.embedder import Encoder
+from raysponse.service.retrieval import indexer
 from raysponse.service.tenants import sync
 from raysponse.store.tenants import limits
+from support.documents import upload
 from support.scripted import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -158,3 +164,27 @@ def test_a_search_counts_against_the_limit_on_requests(shared):
     store = ask(one, key, "/vector_stores", name="town").json()["id"]
     statuses = [ask(one, key, f"/vector_stores/{store}/search", query="bread").status_code for _ in range(2)]
     assert statuses == [200, 429]
+
+
+def test_one_tenants_slow_files_leave_indexers_for_another(shared, monkeypatch):
+    operator, one, _ = shared
+    busy, waiting = (one.sdk.with_options(api_key=operator("keys", "add", name)) for name in ("busy", "waiting"))
+    began, is_released = [], threading.Event()
+    embed = Encoder.embed
+
+    async def embed_later(self, texts, tenant, role):
+        if tenant == tenant_id("busy"):
+            began.append(texts)
+            while not is_released.is_set():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        return await embed(self, texts, tenant, role)
+
+    monkeypatch.setattr(Encoder, "embed", embed_later)
+    try:
+        slow = busy.vector_stores.create(file_ids=[upload(busy, "a.txt", "Slow.") for _ in range(2 * indexer.WORKERS)])
+        wait_until(lambda: len(began) >= indexer.WORKERS_PER_TENANT)
+        quick = waiting.vector_stores.create(file_ids=[upload(waiting, "b.txt", "Quick.")])
+        wait_until(lambda: waiting.vector_stores.retrieve(quick.id).file_counts.completed == 1)
+        busy.vector_stores.delete(slow.id)
+    finally:
+        is_released.set()

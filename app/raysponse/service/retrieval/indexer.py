@@ -1,6 +1,8 @@
 """Gives attached files their chunks. Every ingress does it, and one takes over the file of another that has died."""
 
 import asyncio
+import random
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from functools import lru_cache
@@ -19,7 +21,8 @@ from raysponse.store.retrieval import chunks, indexing
 from raysponse.store.retrieval.chunks import Chunk
 from raysponse.store.retrieval.indexing import Lease, LeaseLost
 
-WORKERS = 2
+WORKERS = 4
+WORKERS_PER_TENANT = 2  # A large file takes many minutes.
 POLL_S = 2.0
 LEASE_S = 15.0
 BUSY_S = 1.0
@@ -40,6 +43,7 @@ class Indexer:
         self._encoders = encoders
         self._reader = DocumentReader(CPU_S)
         self._has_work = asyncio.Event()
+        self._workers: Counter[str] = Counter()  # That are busy, by tenant.
 
     def wake(self) -> None:
         self._has_work.set()
@@ -62,13 +66,20 @@ class Indexer:
                 await asyncio.wait_for(self._has_work.wait(), POLL_S)
 
     async def _index_next(self) -> bool:
+        """The tenant is drawn at random, so that nobody waits for another's backlog."""
         embedders = self._encoders.names("embed")
-        entry_id = await self._database.read(indexing.next_due, embedders) if embedders else None
-        if not entry_id:
+        due = await self._database.read(indexing.next_due, embedders) if embedders else {}
+        tenants = [tenant for tenant in due if self._workers[tenant] < WORKERS_PER_TENANT]
+        if not tenants:
             return False
-        lease = await self._database.write(indexing.take, entry_id, LEASE_S)
-        if lease:
-            await self._hold(lease)
+        tenant = random.choice(tenants)
+        self._workers[tenant] += 1
+        try:
+            lease = await self._database.write(indexing.take, due[tenant], LEASE_S)
+            if lease:
+                await self._hold(lease)
+        finally:
+            self._workers -= Counter([tenant])
         return True
 
     async def _hold(self, lease: Lease) -> None:

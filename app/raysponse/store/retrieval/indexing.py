@@ -1,6 +1,5 @@
 """The queue of entries that wait for their chunks. An indexer holds one under a lease, which a crash lets lapse."""
 
-import random
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -35,12 +34,13 @@ class Lease:
         return (entries.c.id == self.entry_id) & (entries.c.epoch == self.epoch) & (entries.c.status == "in_progress")
 
 
-async def next_due(db: AsyncConnection, embedders: Collection[str]) -> str | None:
-    """The oldest entry of a tenant that is drawn at random, so that nobody waits for another's backlog."""
-    query = select(func.min(entries.c.id)).join(stores, stores.c.id == entries.c.store_id)
+async def next_due(db: AsyncConnection, embedders: Collection[str]) -> dict[str, str]:
+    """Each tenant's oldest entry that waits for an indexer."""
+    query = select(stores.c.tenant, func.min(entries.c.id)).join_from(
+        entries, stores, stores.c.id == entries.c.store_id
+    )
     query = query.where(_is_due(), stores.c.embedder.in_(embedders)).group_by(stores.c.tenant)
-    ids = list(await db.scalars(query))
-    return random.choice(ids) if ids else None
+    return dict((await db.execute(query)).tuples().all())
 
 
 async def take(db: AsyncConnection, entry_id: str, seconds: float) -> Lease | None:
