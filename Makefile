@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 KERNELS = $(shell find app -name '*.c' -o -name '*.h')
 
-.PHONY: serve test test-arm test-cuda test-clients test-cluster lint bench soak install
+.PHONY: serve test test-arm test-cuda test-clients test-cluster lint bench soak pins install
 
 serve: install
 	$(BIN)/raysponse serve --config serve_config.yaml
@@ -49,14 +49,19 @@ bench: install
 soak: install
 	$(BIN)/python tests/soak.py
 
+# A local version, as in torch's +cpu, would rule out the other builds.
+pins:
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } >constraints.new
+	mv constraints.new constraints.txt
+
 install: $(VENV)/installed
 
 # Without a GPU, the CPU build of torch saves gigabytes. Where pip sees none, the next line brings the usual one.
 # Triton is the release that this torch has on a GPU.
-$(VENV)/installed: pyproject.toml setup.py $(KERNELS)
+$(VENV)/installed: pyproject.toml constraints.txt setup.py $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet 'torch==2.13.0+cpu' triton==3.7.1 2>/dev/null || true
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # The clients get their own environment, so that their pins never meet the server's.
