@@ -18,6 +18,8 @@ def render(api, text):
         ("**a** <img src=x onerror=b()>", "<p><strong>a</strong> &lt;img src=x onerror=b()&gt;</p>\n"),
         ("<script>a()</script>", "<p>&lt;script&gt;a()&lt;/script&gt;</p>\n"),
         ("[a](javascript:b())", "<p>[a](javascript:b())</p>\n"),
+        ("[a](ssh://b.test) ![c](/v1/files)", "<p>[a](ssh://b.test) ![c](/v1/files)</p>\n"),
+        ("[a]\n\n[a]: https://b.test", "<p>[a]</p>\n<p>[a]: https://b.test</p>\n"),
         ("[a](https://b.test)", f'<p><a href="https://b.test" {LINK}>a</a></p>\n'),
         ("![<a>](https://b.test/?c)", f'<p><a href="https://b.test/?c" {LINK}>&lt;a&gt;</a></p>\n'),
         ("|a|\n|-:|", '<table>\n<thead>\n<tr>\n<th class="right">a</th>\n</tr>\n</thead>\n</table>\n'),
@@ -47,5 +49,6 @@ def test_only_the_pages_files_are_served_and_a_current_copy_is_not_sent_again(ap
         return api.http.get(api.http.base_url.join(path), headers=headers)
 
     assert "script-src 'self';" in get("/").headers["content-security-policy"]
+    assert get("/").headers["x-dns-prefetch-control"] == "off"
     assert get("/static/main.js", **{"if-none-match": get("/static/main.js").headers["etag"]}).status_code == 304
     assert [get(f"/static/{name}").status_code for name in ("routes.py", "..%2Froutes.py", "%00")] == [404] * 3

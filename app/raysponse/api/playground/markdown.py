@@ -16,6 +16,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
 MAX_RENDER_S = 5
+LINK_SCHEMES = ("http://", "https://", "mailto:")  # Others can start programs on the reader's machine.
 LINK_ATTRIBUTES = 'target="_blank" rel="noopener noreferrer"'
 
 
@@ -38,6 +39,16 @@ class SafeHtml(RendererHTML):
     td_open = th_open
 
 
+class SafeMarkdown(MarkdownIt):
+    def __init__(self) -> None:
+        super().__init__("js-default", {"html": False, "breaks": True, "highlight": _highlight}, renderer_cls=SafeHtml)
+        self.disable("reference")  # Each use repeats the URL, so a short text could become gigabytes.
+
+    def validateLink(self, url: str) -> bool:
+        """A link that fails this stays text."""
+        return url.lower().startswith(LINK_SCHEMES)
+
+
 def _highlight(code: str, language: str, _attributes: str) -> str:
     """Empty for a language that isn't known. Its code is then only escaped."""
     try:
@@ -49,7 +60,7 @@ def _highlight(code: str, language: str, _attributes: str) -> str:
 
 def serve() -> None:
     """Answers each line of stdin with one of stdout. Both are JSON strings."""
-    parser = MarkdownIt("js-default", {"html": False, "breaks": True, "highlight": _highlight}, renderer_cls=SafeHtml)
+    parser = SafeMarkdown()
     for line in sys.stdin:
         signal.alarm(MAX_RENDER_S)  # It ends the process.
         html = parser.render(json.loads(line))

@@ -17,6 +17,7 @@ POLICY = (
 HEADERS = {
     "content-security-policy": POLICY,
     "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",  # Looking up a link's host would tell it whatever the model put into its name.
     "referrer-policy": "same-origin",
     "cache-control": "no-cache",  # The browser asks whether its copy is current, so an upgrade shows at once.
 }
