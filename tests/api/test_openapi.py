@@ -2,6 +2,8 @@
 
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -35,6 +37,20 @@ def test_every_route_is_described(description):
     assert references <= description["components"]["schemas"].keys()
     listing = description["paths"]["/v1/files"]["get"]
     assert [one["name"] for one in listing["parameters"]] == ["after", "limit", "order", "purpose"]
+
+
+def test_requests_that_come_together_build_the_description_once(tmp_path, monkeypatch):
+    builds = []
+
+    def describe_slowly(app):
+        builds.append(app)
+        time.sleep(0.2)
+        return {"build": len(builds)}
+
+    monkeypatch.setattr("raysponse.api.openapi.description.describe", describe_slowly)
+    with scripted_server(tmp_path, encoders=[]) as server, ThreadPoolExecutor(4) as pool:
+        replies = pool.map(server.http.get, [server.http.base_url.join("/openapi.json")] * 4)
+        assert [reply.json() for reply in replies] == [{"build": 1, "servers": [{"url": "/"}]}] * 4
 
 
 def example_of(operation, file):
