@@ -48,6 +48,8 @@ async def open_mcp_tool(loaded: LoadedTurn, client: McpClient, journal: Journal)
 
 class McpTool:
     is_repeatable = False
+    is_parallel = True
+    sources = ()
 
     def __init__(
         self, client: McpClient, offers: list[Offer], approved: list[McpApprovalRequest], items: list[Item]

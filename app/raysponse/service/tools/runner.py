@@ -17,7 +17,7 @@ from raysponse.core.wire import JsonDict
 from raysponse.service.output.builder import ResponseBuilder
 from raysponse.service.output.events import CallItem, Event, ItemAdded, ServerItem
 from raysponse.service.state.journal import Journal
-from raysponse.service.tools.server_tool import ServerTool, SessionTool, ToolCall
+from raysponse.service.tools.server_tool import ServerTool, ToolCall
 
 MAX_CALLS = 32  # In one response, unless max_tool_calls says otherwise.
 MAX_CALLS_AT_ONCE = 8
@@ -103,8 +103,7 @@ class ToolRunner:
         for call in self._started:
             call.cancel()
         for tool in self._tools:
-            if isinstance(tool, SessionTool):
-                tool.close()
+            tool.close()
 
     def next_turn(self, turn: Turn) -> Turn:
         """The turn to plan next. A call that was forced has been made, and once none is left the model must answer."""
@@ -133,7 +132,7 @@ class ToolRunner:
         size = 1
         if self._journal.is_replaying:
             size = self._journal.replay("group") or 1
-        elif isinstance(tool, SessionTool):
+        elif tool.is_parallel:
             same_tool = takewhile(lambda entry: entry[0] is tool, self.pending)
             size = min(len(list(same_tool)), MAX_CALLS_AT_ONCE)
             if size > 1:

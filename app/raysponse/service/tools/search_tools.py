@@ -83,6 +83,7 @@ class SearchTool(ABC):
     description: str
     id_prefix: str
     is_repeatable = True
+    is_parallel = False
 
     def __init__(self, loaded: LoadedTurn, context_tokens: int) -> None:
         self._turn = loaded.turn
@@ -113,6 +114,9 @@ class SearchTool(ABC):
 
     def approved_calls(self) -> list[ToolCall]:
         return []
+
+    def close(self) -> None:
+        return None
 
     def begin(self, call: ToolCall, next_id: NextId, *, is_skipped: bool) -> ServerItem:
         kind = f"{self.name}_call"
@@ -223,7 +227,7 @@ class WebSearchTool(SearchTool):
 
 
 def cite_results(tools: Iterable[ServerTool], answer: str) -> list[JsonDict]:
-    return cite(answer, [source for tool in tools if isinstance(tool, SearchTool) for source in tool.sources])
+    return cite(answer, [source for tool in tools for source in tool.sources])
 
 
 def _query_of(call: ToolCall) -> str:

@@ -1,11 +1,13 @@
 """What a tool that the server runs must provide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from raysponse.core.request.tools import Tool
 from raysponse.core.wire import JsonDict
 from raysponse.service.output.events import ServerItem
+from raysponse.service.tools.citations import Source
 
 CALL_ITEM_TYPES = {"mcp_call"}  # A run that fails after it has logged one of these tells its client not to retry.
 
@@ -29,6 +31,11 @@ class ServerTool(Protocol):
     """
 
     is_repeatable: bool  # Whether its calls change nothing, so that one which was interrupted may be made again.
+    is_parallel: bool  # Whether the calls that the model makes together run at once.
+
+    @property
+    def sources(self) -> Sequence[Source]:
+        """What its calls have found that an answer may cite."""
 
     def declare(self) -> list[Tool]:
         """Its functions, as the model is shown them."""
@@ -53,9 +60,5 @@ class ServerTool(Protocol):
     def finish(self, item: ServerItem, call: ToolCall, result: JsonDict | None) -> ServerItem:
         """The item as it is done. A call that was skipped has no result."""
 
-
-@runtime_checkable
-class SessionTool(Protocol):
-    """A server tool that keeps connections open for a response. The calls that the model makes together run at once."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends the connections that it kept open for the response."""
