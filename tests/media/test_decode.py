@@ -65,14 +65,13 @@ def test_sound_keeps_its_pitch_length_and_level(kind):
 
 @pytest.mark.parametrize("kind", [("mp4", "mpeg4", "aac"), ("mp4", "h264", "aac"), ("webm", "libvpx", "libopus")])
 def test_a_video_is_sampled_evenly_and_has_its_soundtrack(kind):
-    clip = decode.video(data := film(*kind), 5)
-    assert [frame.getpixel((9, 9))[0] for frame in clip.frames] == pytest.approx([0, 50, 100, 150, 200], abs=4)
-    assert [*clip.times_s, clip.duration_s] == pytest.approx([0, 0.5, 1, 1.5, 2, 2.1], abs=0.01)
+    frames = decode.video(data := film(*kind), 5)
+    assert [frame.getpixel((9, 9))[0] for frame in frames] == pytest.approx([0, 50, 100, 150, 200], abs=4)
     assert len(decode.audio(data, 8000)) == pytest.approx(16800, rel=0.05)
 
 
 def test_a_short_silent_video():
-    assert (len(decode.video(film(frames=2), 8).frames), len(decode.audio(film(), 8000))) == (2, 0)
+    assert (len(decode.video(film(frames=2), 8)), len(decode.audio(film(), 8000))) == (2, 0)
 
 
 def test_other_bytes_and_playlists_do_not_decode(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Files to pixels and samples. Each function raises ValueError for bytes that don't decode."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,15 +12,6 @@ from raysponse.media.files import NOT_A_RECORDING, open_image, open_recording, p
 if TYPE_CHECKING:
     from av import VideoFrame
     from av.container import InputContainer
-
-
-@dataclass(frozen=True)
-class Clip:
-    """The frames that were sampled from a video."""
-
-    frames: list[Image.Image]
-    times_s: list[float]
-    duration_s: float
 
 
 def image(data: bytes) -> Image.Image:
@@ -60,26 +50,23 @@ def audio(data: bytes, rate: int) -> NDArray[np.float32]:
     return np.nan_to_num(np.concatenate([np.zeros(0, np.float32), *means], dtype=np.float32))
 
 
-def video(data: bytes, frames: int) -> Clip:
+def video(data: bytes, frames: int) -> list[Image.Image]:
     """At most so many frames, evenly spaced from the first to the last."""
     with open_recording(data) as container:  # Packets say more than a header: a browser's recording states no length.
         stream = picture_stream(container)
         packets = (one for one in container.demux(stream) if not one.is_discard)
-        index = sorted((one.pts, one.duration or 0, one.is_keyframe) for one in packets if one.pts is not None)
-        tick_s = float(stream.time_base or 0)
+        index = sorted((one.pts, one.is_keyframe) for one in packets if one.pts is not None)
     if not index:
         raise ValueError(NOT_A_RECORDING)
     places = np.linspace(0, len(index) - 1, min(frames, len(index))).round().astype(int)
-    start = index[0][0]
-    end = index[-1][0] + index[-1][1]
     wanted = [index[place][0] for place in places]
-    keys = [pts for pts, _, is_key in index if is_key]
+    keys = [pts for pts, is_key in index if is_key]
     with open_recording(data) as container:
         found = _frames_at(container, wanted, keys)
         pictures = {pts: frame.to_image().rotate(frame.rotation, expand=True) for pts, frame in found}
     if not pictures:
         raise ValueError(NOT_A_RECORDING)
-    return Clip(list(pictures.values()), [(pts - start) * tick_s for pts in pictures], (end - start) * tick_s)
+    return list(pictures.values())
 
 
 def _frames_at(container: "InputContainer", wanted: list[int], keys: list[int]) -> Iterator[tuple[int, "VideoFrame"]]:

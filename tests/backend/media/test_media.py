@@ -88,7 +88,7 @@ class Model:
                     words.append(self.placeholder)
                     given.setdefault("audio", []).append(decode.audio(data, 16000))
                 case kind, data:
-                    frames = decode.video(data, 3).frames if kind == "video" else [decode.image(data)]
+                    frames = decode.video(data, 3) if kind == "video" else [decode.image(data)]
                     between = "<end><start>" if self.placeholder == "<|image_pad|>" else ""
                     words.append(between.join([self.placeholder] * len(frames)))
                     given.setdefault("images", []).extend(frames)

@@ -58,8 +58,8 @@ class Processor:
                 return [self._run("images", decode.image(medium.data))]
             if medium.kind == "audio":
                 return [self._process_audio(decode.audio(medium.data, self.sampling_rate))]
-            clip = decode.video(medium.data, self._video_frames)
-            frames = [self._run("images", frame, **self._frame_options) for frame in clip.frames]
+            pictures = decode.video(medium.data, self._video_frames)
+            frames = [self._run("images", picture, **self._frame_options) for picture in pictures]
         except ValueError as error:
             raise ApiError(f"The model can't take this {medium.kind}: {error}", medium.param) from error
         except Exception as error:
