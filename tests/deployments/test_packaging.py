@@ -3,15 +3,18 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+ONLY_FOR_THE_BUILD = {".c", ".h", ".so", ".pyc"}
 
 
-def test_a_wheel_gets_every_module(tmp_path):
+def files_in(folder, base):
+    files = (file for file in folder.rglob("[!.]*") if file.is_file() and file.suffix not in ONLY_FOR_THE_BUILD)
+    return {file.relative_to(base) for file in files}
+
+
+def test_a_wheel_gets_every_module_and_data_file(tmp_path):
     """An editable install finds one that a wheel lacks, so no other test would notice."""
     command = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    built = {file.relative_to(tmp_path / "raysponse") for file in tmp_path.rglob("*.py")}
-    own = {file.relative_to(ROOT / "app/raysponse") for file in ROOT.glob("app/raysponse/**/*.py")}
-    beside = {
-        file.relative_to(ROOT) for folder in ("deployments", "configs") for file in ROOT.glob(f"{folder}/**/*.py")
-    }
-    assert built == own | beside
+    own = files_in(ROOT / "app/raysponse", ROOT / "app/raysponse")
+    beside = files_in(ROOT / "deployments", ROOT) | files_in(ROOT / "configs", ROOT)
+    assert files_in(tmp_path, tmp_path / "raysponse") == own | beside
