@@ -59,7 +59,7 @@ class ModelReplica:
         threads = config.threads or placement.threads()
         options = within_reservation(replace(config.engine_options, threads=threads), placement)
         self._revisions = {"": source.fingerprint}  # By adapter.
-        self._engine = await self.start(config, placement, source, options)
+        self._engine = await self.start(config, source, options)
         # The hub's branch may move on, so an ingress is told the very commit.
         loaded = config.model_dump() | {"revision": source.commit or config.revision}
         self._info = ModelInfo(fingerprint, self._engine.context_tokens, loaded)
@@ -68,9 +68,7 @@ class ModelReplica:
         self._admission = Admission(config.max_requests)
         self._metrics = EngineMetrics(config.served_name)
 
-    async def start(
-        self, config: ModelConfig, placement: Placement, source: ModelSource, options: EngineOptions
-    ) -> AnyEngine:
+    async def start(self, config: ModelConfig, source: ModelSource, options: EngineOptions) -> AnyEngine:
         runner = await asyncio.to_thread(self.load, source, options)
         PROGRESS.begin("loading its tokenizer")
         tokenizer = source.load_tokenizer()

@@ -11,7 +11,6 @@ from raysponse.core.logs import logger
 from raysponse.core.source.model_source import ModelSource
 
 from .config.lora import Adapter
-from .config.placement import Placement
 from .config.schema import ModelConfig
 from .config.vllm import check_installed, check_source, has_first_runner
 from .model import ModelReplica
@@ -22,11 +21,9 @@ class VllmReplica(ModelReplica):
 
     _vllm: VllmEngine | None = None
 
-    async def start(
-        self, config: ModelConfig, placement: Placement, checkpoint: ModelSource, options: EngineOptions
-    ) -> VllmEngine:
+    async def start(self, config: ModelConfig, source: ModelSource, options: EngineOptions) -> VllmEngine:
         check_installed()
-        check_source(config, checkpoint)
+        check_source(config, source)
         further = config.vllm_args
         if config.sampler == "raysponse":
             sampler_arguments, variables = own_sampler_setup(has_first_runner())
@@ -36,17 +33,17 @@ class VllmReplica(ModelReplica):
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         from raysponse.backend.vllm.client import Client  # vLLM reads some variables when it is imported.
 
-        adapters = {name: await asyncio.to_thread(Adapter.fetch, source) for name, source in config.adapters.items()}
+        adapters = {name: await asyncio.to_thread(Adapter.fetch, origin) for name, origin in config.adapters.items()}
         self._revisions |= {name: self._revisions[""] + adapter.fingerprint for name, adapter in adapters.items()}
-        context_tokens = min(checkpoint.context_tokens, options.context_tokens or checkpoint.context_tokens)
+        context_tokens = min(source.context_tokens, options.context_tokens or source.context_tokens)
         options = replace(options, context_tokens=context_tokens)
         ranks = [adapter.rank for adapter in adapters.values()]
-        arguments = engine_arguments(checkpoint.folder, options, ranks, config.tensor_parallel, further)
+        arguments = engine_arguments(source.folder, options, ranks, config.tensor_parallel, further)
         folders = {name: adapter.folder for name, adapter in adapters.items()}
         client = await asyncio.to_thread(Client, arguments, folders, options.device)
         await client.load_adapters()
         logger.info("%s runs on vLLM, with %s sampler.", config.served_name, "our" if client.has_own_sampler else "its")
-        self._vllm = VllmEngine(client, checkpoint.load_tokenizer())
+        self._vllm = VllmEngine(client, source.load_tokenizer())
         return self._vllm
 
     def __del__(self) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raysponse.core.request.answer_format import ANY_OBJECT
 from raysponse.core.wire import JsonDict
 from raysponse.prompt.capabilities import DEVELOPER_HEADER, MESSAGE_END, Capabilities, as_json
 from raysponse.prompt.exchanges import join
 from raysponse.prompt.media_placeholders import MEDIA_TAG
 from raysponse.prompt.roles import count_leading_systems
 
-ANY_OBJECT = {"type": "object"}
 OBJECT_NOTE = "Your answer must be a JSON object."
 SCHEMA_NOTE = "Here's the JSON schema that your answer must adhere to:\n<schema>\n{schema}\n</schema>"
 CHARACTERS_AFTER_NOTE = 1000  # How much text may follow a note before it moves on. A longer note allows its own length.
