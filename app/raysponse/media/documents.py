@@ -205,12 +205,15 @@ def _pptx_text(file: io.BytesIO) -> str:
 
 
 def _shape_texts(shapes: Any) -> Iterator[str]:
+    from pptx.shapes.graphfrm import GraphicFrame
+    from pptx.shapes.group import GroupShape
+
     for shape in shapes:
-        if hasattr(shape, "shapes"):  # A group.
+        if isinstance(shape, GroupShape):
             yield from _shape_texts(shape.shapes)
         elif shape.has_text_frame:
             yield shape.text.replace("\v", "\n")
-        elif getattr(shape, "has_table", False):
+        elif isinstance(shape, GraphicFrame) and shape.has_table:
             yield _table([cell.text for cell in row.cells] for row in shape.table.rows)
 
 

@@ -194,9 +194,11 @@ def _text_of_cut_result(start: bytes) -> str:
 
 
 def _text(part: "ContentBlock") -> str:
+    from mcp.types import TextResourceContents
+
     if part.type == "text":
         return part.text
-    if part.type == "resource" and hasattr(part.resource, "text"):
+    if part.type == "resource" and isinstance(part.resource, TextResourceContents):
         return part.resource.text
     return "[image]" if part.type == "image" else _note(part.type)
 
