@@ -44,11 +44,10 @@ class Agent:
     """How an agent is started."""
 
     command: list[str]
-    key_variable: str  # The one from which it reads the server's key.
 
     def as_shell(self) -> str:
         """A command that does the same. It names the key's variable, and doesn't show the key."""
-        lines = [f'{self.key_variable}="${{{KEY_VARIABLE}:-unused}}" {self.command[0]}']
+        lines = [f'{KEY_VARIABLE}="${{{KEY_VARIABLE}:-unused}}" {self.command[0]}']
         for word in self.command[1:]:
             if word.startswith("-"):
                 lines.append(shlex.quote(word))
@@ -62,7 +61,7 @@ class Agent:
         program = shutil.which(name)
         if not program:
             raise StartupError(f"{name} is not installed, or not on the PATH. Run: npm install -g {PACKAGES[name]}")
-        os.execve(program, self.command, os.environ | {self.key_variable: _key()})
+        os.execve(program, self.command, os.environ | {KEY_VARIABLE: _key()})
 
 
 def find_target(url: str, model: str | None) -> Target:
@@ -78,17 +77,22 @@ def find_target(url: str, model: str | None) -> Target:
 
 def agent_for(name: AgentName, target: Target, arguments: list[str]) -> Agent:
     if name == "claude":
-        # As a flag, these also overrule the `env` of the user's own settings.
-        settings = json.dumps({"env": _claude_variables(target), "skipWebFetchPreflight": True}, indent=2)
-        return Agent([name, "--settings", settings, *arguments], "ANTHROPIC_AUTH_TOKEN")
+        # As a flag, these overrule the user's own settings, which would overrule a variable of the process.
+        settings = {
+            "env": _claude_variables(target),
+            "apiKeyHelper": f"printenv {KEY_VARIABLE}",
+            "skipWebFetchPreflight": True,
+        }
+        return Agent([name, "--settings", json.dumps(settings, indent=2), *arguments])
     overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in _codex_config(target).items()]
-    return Agent([name, *(word for override in overrides for word in ("-c", override)), *arguments], KEY_VARIABLE)
+    return Agent([name, *(word for override in overrides for word in ("-c", override)), *arguments])
 
 
 def _claude_variables(target: Target) -> dict[str, str]:
     return {
         "ANTHROPIC_BASE_URL": target.url,
-        "ANTHROPIC_API_KEY": "",  # The user's key for Anthropic is not for this server.
+        "ANTHROPIC_API_KEY": "",  # The user's keys for other services are not for this server.
+        "ANTHROPIC_AUTH_TOKEN": "",
         **dict.fromkeys(CLAUDE_MODEL_VARIABLES, target.model),
         **{f"CLAUDE_CODE_USE_{provider}": "" for provider in CLAUDE_PROVIDERS},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context_tokens),
