@@ -23,7 +23,7 @@ from raysponse.core.wire import JsonDict
 from raysponse.service.tenants.sync import PERIOD_S
 from raysponse.store.database import Database
 from raysponse.store.failures import describe
-from raysponse.store.migrate import migrate
+from raysponse.store.migrate import migrate, require_todays_format
 from raysponse.store.retrieval.blobs import BLOB_ERRORS
 from raysponse.store.tenants import holdings, keys, limits, usage
 from raysponse.store.tenants.limits import EVERY_TENANT, Limit
@@ -225,7 +225,10 @@ def _on_store(url: URL, work: Callable[[Database], Awaitable[T]], *, may_create:
     async def run() -> T:
         database = Database(url)
         try:
-            await migrate(database)
+            if may_create:  # A first key may be needed before any server can start.
+                await migrate(database)
+            else:
+                await require_todays_format(database)
             return await work(database)
         finally:
             await database.engine.dispose()

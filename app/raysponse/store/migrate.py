@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from alembic import command
@@ -41,11 +41,26 @@ async def migrate_with_keys(
 
 async def migrate(database: Database, check: Check | None = None) -> None:
     """`check` sees the store in today's format. If it raises, the store stays as it was, for the earlier release."""
-    try:
+    with _opening(database):
         if database.file:
             await _migrate_sqlite(database, database.file, check)
         else:
             await _migrate_postgres(database, check)
+
+
+async def require_todays_format(database: Database) -> None:
+    """For a command that must not migrate, since servers of an earlier release may be running on the store."""
+    with _opening(database):
+        async with database.engine.connect() as db:
+            current = await db.run_sync(_checked_format)
+    if current != ScriptDirectory(str(SCRIPTS)).get_current_head():
+        raise StartupError(f"No server of this release has set up the store {database.url.database}. Start one first.")
+
+
+@contextmanager
+def _opening(database: Database) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except Exception as error:
@@ -110,10 +125,16 @@ async def _scrub(db: AsyncConnection) -> None:
 
 
 def _upgrade(connection: Connection) -> None:
+    _checked_format(connection)
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(SCRIPTS).replace("%", "%%"))
+    command.upgrade(config, "head")
+
+
+def _checked_format(connection: Connection) -> str | None:
+    """It refuses one that this release doesn't know."""
     current = MigrationContext.configure(connection, opts={"version_table": FORMAT_TABLE}).get_current_revision()
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    known = {script.revision for script in ScriptDirectory(str(SCRIPTS)).walk_revisions()}
     if current and current not in known:
         raise ValueError(f"its format, {current}, is from a newer release, so upgrade Raysponse")
-    command.upgrade(config, "head")
+    return current

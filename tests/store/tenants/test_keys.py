@@ -1,13 +1,17 @@
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import openai
 import pytest
 from starlette.testclient import TestClient
+from typer.testing import CliRunner
 from websockets.exceptions import ConnectionClosedError
 
 from raysponse.api.app import create_app
 from raysponse.core.errors import StartupError
+from raysponse.deployments.cli.main import app
 from raysponse.deployments.config.installation import Installation
 from raysponse.deployments.config.schema import AppConfig
 from raysponse.service.tenants import keyring, sync
@@ -125,6 +129,15 @@ def test_a_key_in_the_store_is_enough_to_listen_on_the_network(alone, tmp_path, 
         operator("keys", "add", "first")
     installation.check_exposure("0.0.0.0")
     assert installation.needs_key("0.0.0.0")
+
+
+def test_a_command_that_reads_leaves_an_earlier_releases_store_as_it_is(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "formats/1.db", tmp_path / "store.db")
+    url = f"sqlite:///{tmp_path}/store.db"
+    tables = sql(url, "SELECT sql FROM sqlite_master")
+    result = CliRunner().invoke(app, ["usage", "--store", url])
+    assert (result.exit_code, "Start one first" in result.stderr) == (1, True)
+    assert sql(url, "SELECT sql FROM sqlite_master") == tables
 
 
 @pytest.mark.parametrize(
