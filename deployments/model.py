@@ -20,11 +20,11 @@ from raysponse.engine.tier_setup import open_tiers
 from .config.devices import within_reservation
 from .config.placement import Placement
 from .config.schema import ModelConfig
+from .fingerprint import FolderWatch, fingerprint_of
 from .lifecycle.reports import reported_start
 from .lifecycle.retries import through_outages
 from .metrics import EngineMetrics
 from .replica import show_logs
-from .served_models import FolderWatch, fingerprint_of
 
 HEARTBEAT_S = 1.0
 

@@ -1,20 +1,15 @@
 """The config's models as the ingress serves them, kept in step with what their replicas have loaded."""
 
 import asyncio
-import hashlib
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from pathlib import Path
-
-from pydantic_core import to_json
 
 from raysponse.core.errors import StartupError, TransientStartupError
 from raysponse.core.job import Job, ModelInfo, ReplicaMessage
 from raysponse.core.logs import logger
 from raysponse.core.source.model_source import ModelSource
-from raysponse.core.source.name import ModelName
 from raysponse.core.source.room import expected_context
 from raysponse.core.tasks import detach
 from raysponse.core.wire import JsonDict
@@ -24,6 +19,7 @@ from raysponse.service.models.status import READY, ModelStatus, PendingModel
 from . import remote
 from .config.placement import replica_host_bytes
 from .config.schema import AppConfig, ModelConfig, UserConfig
+from .fingerprint import fingerprint_of
 from .lifecycle.reports import deployment_status
 
 PROBE_PERIOD_S = 2.0
@@ -31,46 +27,6 @@ WAITING_PROBE_PERIOD_S = 0.5  # Someone may be watching it start.
 FETCH_PAUSE_S = 15.0
 MAX_VERSIONS = 3  # Each holds a tokenizer.
 MISMATCHED = ModelStatus("starting", "waiting for a replica with its files")
-
-
-def fingerprint_of(config: ModelConfig, source: ModelSource) -> str:
-    """Names a model's files. An ingress has no weights to read, so their source stands for them."""
-    identity = [config.model, source.commit, config.engine, config.adapters, source.description_fingerprint]
-    return hashlib.sha256(to_json(identity)).hexdigest()[:16]
-
-
-class FolderWatch:
-    """Tells a replica when its folder has come to hold another model, for which no new ingress could plan its jobs."""
-
-    def __init__(self, config: ModelConfig, source: ModelSource, fingerprint: str) -> None:
-        self._config = config
-        self._source = source
-        self._fingerprint = fingerprint
-        self._checked = self._stamp()
-
-    def is_replaced(self) -> bool:
-        """Not while the folder is missing or half written: a new replica could not start then."""
-        place, _ = ModelName.parse(self._config.model)
-        if self._source.commit or not Path(place).expanduser().exists():
-            return False
-        try:
-            stamp = self._stamp()
-            if stamp == self._checked:
-                return False
-            source = ModelSource.fetch(self._config.model, weights=True)
-            if fingerprint_of(self._config, source) == self._fingerprint:
-                self._checked = stamp
-                return False
-            source.load_tokenizer()
-            return bool(source.config and (source.gguf or source.tensor_files))
-        except (OSError, StartupError):
-            return False
-
-    def _stamp(self) -> list[tuple[int, int]]:
-        """The files' sizes and times, which spare reading them at every check."""
-        files = [*sorted(self._source.folder.glob("*.json")), *self._source.weight_files]
-        stats = [file.stat() for file in files if file.exists()]
-        return [(stat.st_size, stat.st_ctime_ns) for stat in stats]
 
 
 def _no_replicas(job: Job) -> AsyncGenerator[ReplicaMessage, None]:

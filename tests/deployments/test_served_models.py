@@ -11,7 +11,8 @@ from raysponse.core.job import Job, ModelInfo
 from raysponse.core.request.settings import Settings
 from raysponse.deployments import remote, served_models
 from raysponse.deployments.config.schema import AppConfig, UserConfig
-from raysponse.deployments.served_models import FolderWatch, ServedModels, fingerprint_of
+from raysponse.deployments.fingerprint import FolderWatch, fingerprint_of
+from raysponse.deployments.served_models import ServedModels
 from raysponse.service.models.served_model import ModelChanged
 from raysponse.service.models.status import ModelStatus
 from support.checkpoints import CAPABLE, PLAIN, write_checkpoint
