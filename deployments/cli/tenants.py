@@ -148,7 +148,11 @@ def limit_tenant(
         _fail("Give --requests, --tokens or both; or else --unlimited or --reset.")
     id = tenant if tenant == EVERY_TENANT else _tenant_id(tenant)
     limit = None if reset else Limit(requests, tokens)
-    _on_store(_store_url(store, config), lambda database: database.write(limits.put, id, limit))
+    url = _store_url(store, config)
+    if id != EVERY_TENANT and id not in _on_store(url, lambda database: database.read(holdings.counts)):
+        # Not refused, since a tenant of --api-key is unknown until its first request.
+        _say(f"Warning: there is no tenant {tenant} in {_describe(url)} yet. Check the name.")
+    _on_store(url, lambda database: database.write(limits.put, id, limit))
     time.sleep(SPREAD_S)
     amounts = f"may use {requests or 'unlimited'} requests and {tokens or 'unlimited'} tokens a minute"
     _say(f"{tenant} {'has no limits of its own' if reset else amounts}.")

@@ -136,6 +136,13 @@ def test_the_limit_of_every_tenant_yields_to_a_tenants_own(alone):
     assert seen == ["9", "7", None, "9", None]
 
 
+def test_a_limit_for_a_misspelt_tenant_gets_a_warning(shared):
+    operator = shared[0]
+    operator("keys", "add", "research")
+    results = [operator.run("tenants", "limit", name, "--reset") for name in ("research", "reserch")]
+    assert [(one.exit_code, "there is no tenant" in one.stderr) for one in results] == [(0, False), (0, True)]
+
+
 def test_requests_well_within_a_limit_wait_for_no_write(alone, monkeypatch):
     with alone() as (operator, server):
         server.create()
