@@ -32,7 +32,7 @@ def ask(question: str) -> list[dict[str, str]]:
 runner = client.beta.messages.tool_runner(messages=ask("When is high tide in Brest?"), tools=[high_tide], **settings)
 print("answer:", runner.until_done().content[0].text)
 
-with client.messages.stream(messages=ask("Repeat this: 1, 2, 3, 4, 5"), **settings) as stream:
+with client.messages.stream(messages=ask("Why are there tides? Answer in one sentence."), **settings) as stream:
     for text in stream.text_stream:
         print("delta:", json.dumps(text), flush=True)
 

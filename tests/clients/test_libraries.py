@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 
 import pytest
+from openai import OpenAI
 
 from raysponse.backend.cpu.program.processor import best_instruction_set
 from raysponse.backend.load import choose_device
@@ -32,28 +33,41 @@ def url(tmp_path_factory):
 
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_library_calls_a_tool_streams_and_gets_an_object(run_example, url, example):
-    check(run_example(example, RAYSPONSE_BASE_URL=url))
+    lines = run_example(example, RAYSPONSE_BASE_URL=url)
+    check_tool_and_object(lines)
+    assert re.search(r"1\W+2\W+3\W+4\W+5", streamed_text(lines))
 
 
 def test_so_does_the_anthropic_sdk(run_example, small):
-    check(run_example("anthropic_sdk.py", RAYSPONSE_BASE_URL=f"{small.url}/v1", RAYSPONSE_MODEL=small.model))
+    url = f"{small.url}/v1"
+    lines = run_example("anthropic_sdk.py", RAYSPONSE_BASE_URL=url, RAYSPONSE_MODEL=small.model)
+    check_tool_and_object(lines)
+    # So small a model may say anything, but the stream must say what the plain reply does.
+    client = OpenAI(base_url=url, api_key="unused")
+    question = "Why are there tides? Answer in one sentence."
+    plain = client.responses.create(model=small.model, input=question, temperature=0, max_output_tokens=300)
+    assert streamed_text(lines) == plain.output_text
 
 
 def test_the_agents_sdks_shell_and_patch_tools_work_unchanged(run_example, small):
     lines = run_example("openai_agents_tools.py", RAYSPONSE_BASE_URL=f"{small.url}/v1", RAYSPONSE_MODEL=small.model)
-    printed = dict(line.split(": ", 1) for line in lines if ": " in line)
-    assert printed["command"] == "cat code.txt"
-    assert "4817" in printed["answer"]
-    assert "Hello, world" in printed["file"]
+    assert printed(lines, "command")[-1] == "cat code.txt"
+    assert "4817" in printed(lines, "answer")[-1]
+    assert "Hello, world" in printed(lines, "file")[-1]
 
 
-def check(lines):
-    def printed(label):
-        return [line.removeprefix(f"{label}: ") for line in lines if line.startswith(f"{label}: ")]
+def printed(lines, label):
+    return [line.removeprefix(f"{label}: ") for line in lines if line.startswith(f"{label}: ")]
 
-    assert printed("tool") == ["Brest"]
-    (answer,) = printed("answer")
+
+def check_tool_and_object(lines):
+    assert printed(lines, "tool") == ["Brest"]
+    (answer,) = printed(lines, "answer")
     assert re.search("14:05|2:05", answer)
-    deltas = [json.loads(delta) for delta in printed("delta")]
-    assert len(deltas) > 1 and re.search(r"1\W+2\W+3\W+4\W+5", "".join(deltas))
-    assert [json.loads(city) for city in printed("object")] == [{"name": "Paris", "country": "France"}]
+    assert [json.loads(city) for city in printed(lines, "object")] == [{"name": "Paris", "country": "France"}]
+
+
+def streamed_text(lines):
+    deltas = [json.loads(delta) for delta in printed(lines, "delta")]
+    assert len(deltas) > 1
+    return "".join(deltas)
