@@ -144,13 +144,19 @@ def _wait_until_running(config: ServeDeploySchema, console: Console) -> None:
             if failures:
                 raise StartupError(reason(failures[0]))  # A deployment's message says more than its application's.
             for name, deployment in deployments.items():
-                line = f"{name}: {'ready' if deployment.status == 'HEALTHY' else 'loading'}"
+                line = f"{name}: {_state_of(deployment)}"
                 if line not in shown:
                     console.print(line)
                     shown.add(line)
             if sum(app.status == "RUNNING" for app in applications) == len(config.applications):
                 return
             time.sleep(0.2)
+
+
+def _state_of(deployment: DeploymentStatusOverview) -> str:
+    if deployment.status != "HEALTHY":
+        return "loading"
+    return "ready" if deployment.replica_states else "asleep until its first request"
 
 
 def _has_failed(deployment: DeploymentStatusOverview) -> bool:

@@ -56,6 +56,7 @@ def test_sigterm_lets_a_model_wake_and_answer_through_its_plugin_and_yields_to_a
 
 def test_ctrl_c_ends_the_replies_that_take_too_long_and_leaves_no_process(tmp_path):
     with served(tmp_path, "--config", write_config(tmp_path, models=[HOMELESS], drain_s=0.5)) as server:
+        assert "model-homeless: asleep until its first request" in server.log.read_text()
         _, endless = begun_stream(server, "homeless")
         waiting = {"state": "starting", "phase": "waiting for a node with room", "progress": None, "error": None}
         wait_until(lambda: server.sdk.models.retrieve("homeless").status == waiting, PATIENCE_S, 0.25)
