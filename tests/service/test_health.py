@@ -22,7 +22,7 @@ def test_a_model_that_cannot_be_fetched_says_why_and_leaves_the_server_healthy_b
     monkeypatch.setitem(api.service.pending, "late", late)
     assert probes(api) == [200, 200, 503]
     states = {card["id"]: card["status"]["state"] for card in api.http.get("/models").json()["data"]}
-    assert states == {"capable": "ready", "plain": "ready", "late": "failed"}
+    assert states == dict.fromkeys(["capable", "plain", *api.service.encoders.served], "ready") | {"late": "failed"}
     assert api.sdk.models.retrieve("late").status == {
         "state": "failed",
         "phase": None,

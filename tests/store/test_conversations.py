@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from raysponse.service.state import conversation_lease
+from raysponse.store.tenants import usage
 from store.databases import row_counts, sql, using
 from support.scripted import wait_until
 from support.wire import refusal
@@ -106,7 +107,7 @@ def test_waiting_turns_are_counted_and_write_nothing(one, url, monkeypatch):
         turns = [pool.submit(one.post, conversation=id) for _ in range(3)]
         assert refusal(next(as_completed(turns)).result()) == (429, "conversation")
         time.sleep(3 * conversation_lease.CHECK_PERIOD_S)
-        assert len(writes) == 1
+        assert len([work for work in writes if work is not usage.add]) == 1  # Earlier tests' usage may come now.
         sql(url, "UPDATE conversations SET held_until = 0")
     assert sorted(turn.result().status_code for turn in turns) == [200, 200, 429]
 

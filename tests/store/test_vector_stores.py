@@ -88,9 +88,13 @@ def test_another_ingress_indexes_a_file_whose_indexer_is_lost(one, other, url, h
     store = one.sdk.vector_stores.create(file_ids=[upload(one.sdk, "a.txt", LONG)], chunking_strategy=SMALL_CHUNKS).id
     wait_until(lambda: sql(url, "SELECT count(*) FROM chunks") == [(4,)])
     assert (one.sdk.vector_stores.retrieve(store).status, found(one, store)) == ("in_progress", [])
-    sql(url, "UPDATE vector_store_files SET due_at = 1")
-    other.sdk.vector_stores.create()  # It wakes that ingress's indexers.
-    wait_until(lambda: sql(url, "SELECT epoch FROM vector_store_files") == [(2,)])
+
+    def is_taken_over():
+        sql(url, "UPDATE vector_store_files SET due_at = 1 WHERE epoch = 1")  # Its owner may renew the lease.
+        other.sdk.vector_stores.create()  # It wakes that ingress's indexers.
+        return sql(url, "SELECT epoch FROM vector_store_files") == [(2,)]
+
+    wait_until(is_taken_over, pause_s=0.2)
     held.clear()
     wait_until(lambda: one.sdk.vector_stores.retrieve(store).status == "completed")
     assert " ".join(text for (text,) in sql(url, "SELECT text FROM chunks ORDER BY position")) == LONG

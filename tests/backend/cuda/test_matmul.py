@@ -18,7 +18,12 @@ KINDS = ["fine int4", "fine int6", "int8", "int4 by row", "fp4", "nvfp4", "fp8"]
 
 def quantized(kind, outputs=40, inputs=544):
     torch.manual_seed(0)
-    if kind in ("fine int4", "fine int6", "int8"):
+    if kind == "fine int4":  # As a GGUF's Q4_K.
+        codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+        scales, offsets = 2.0 ** torch.randint(-12, -9, (2, outputs, -(-inputs // 256)))
+        fine_scales, fine_offsets = torch.randint(64, (2, outputs, inputs // 32), dtype=torch.int8)
+        return Quantized(codes, 4, 256, scales, -8 * offsets, fine_scales, fine_offsets)
+    if kind in ("fine int6", "int8"):
         return round_to(int(kind[-1]), torch.randn(outputs, inputs))
     bits = 8 if kind == "fp8" else 4
     group = {"int4 by row": inputs, "fp4": 32, "nvfp4": 16, "fp8": 128}[kind]

@@ -65,7 +65,8 @@ def test_usage_is_what_the_clients_were_told(shared, caplog):
     assert one.http.get("/usage", headers=tenant(shared, "idle")).json()["data"] == []
 
 
-def test_a_limit_on_requests_holds_across_ingresses(shared):
+def test_a_limit_on_requests_holds_across_ingresses(shared, monkeypatch):
+    monkeypatch.setattr(sync, "PATIENCE_S", 30)  # On a busy machine the store would count as away.
     _, one, other = shared
     key = tenant(shared, "bursting", "--requests", "4")
     with ThreadPoolExecutor(12) as pool:

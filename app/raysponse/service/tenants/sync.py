@@ -62,7 +62,7 @@ class SyncLoop:
         except ApiError:  # The store has logged it.
             return False
         except Exception as error:
-            log_failure("The tenants' records could not be brought up to date", error)
+            log_failure("A periodic pass over the store failed", error)
             return False
         finally:
             self._began = None
