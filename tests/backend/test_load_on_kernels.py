@@ -64,7 +64,7 @@ def test_an_accident_on_the_fused_path_leads_to_the_next_with_one_reference(sour
     with caplog.at_level(logging.INFO, "raysponse"):
         path = load_forward(source, OPTIONS).path
     assert re.fullmatch(r"the paged path \(cpu, linear .*; not on the fused CPU path: .* KeyError\('odd'\)", path)
-    assert caplog.text.count("computing the logits") == caplog.text.count("packing its linear layers") == 1
+    assert caplog.text.count("for a self-test") == caplog.text.count("packing its linear layers") == 1
 
 
 def test_a_refusal_for_memory_names_the_failed_trials(source, monkeypatch):

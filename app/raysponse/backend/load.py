@@ -212,7 +212,7 @@ class _PackedLoader:
 
     @cached_property
     def _trial(self) -> Trial:
-        log_phase(self._source, "computing the logits that a trial must match")
+        log_phase(self._source, "running once for a self-test")
         return Trial(streaming_model(self._empty, self._checkpoint), _CPU)
 
     def _check(self, trial: Trial, forward: Forward) -> None:
