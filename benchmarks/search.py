@@ -71,9 +71,6 @@ def main(folder: Path, url: str | None) -> None:
         for number in range(FILES):
             api.call(api.service.database.write(add_file, store_id, number))
 
-        # On a connection that is kept, the tests' server waits 40 ms for a delayed ACK before each body.
-        api.http.headers["connection"] = "close"
-
         def search_ms(fields: dict[str, object]) -> float:
             body = {"query": " ".join(VOCABULARY[draw_words(10)]), **fields}
             began = time.perf_counter()

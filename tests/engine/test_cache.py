@@ -240,7 +240,7 @@ def test_the_folder_keeps_to_its_size_and_to_its_own_files(tmp_path):
 
 
 def test_a_batch_job_takes_little_of_a_step_and_none_of_one_that_reads_a_live_prompt():
-    bench = Bench({}, step_tokens=32)
+    bench = Bench({}, step_tokens=64)
     bench.add(Job(text(100), 1, is_batch=True))
     bench.step()
     bench.add(Job(text(9, seed=1), 2))

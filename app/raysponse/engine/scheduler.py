@@ -19,7 +19,7 @@ from raysponse.engine.sequence import RUNNING, Sequence, Status
 from raysponse.engine.speculation import OVERLAP_GAIN, Allotment, DrafterPolicy, allot_drafts
 
 MAX_SCORED_POSITIONS = 256  # In one step. Each takes a row of logits, as wide as the vocabulary.
-BATCH_STEP_SHARE = 16  # Batch jobs get at most one in so many of a step's tokens, so that an arrival waits little.
+BATCH_STEP_SHARE = 32  # Batch jobs get at most one in so many of a step's tokens, so that an arrival waits little.
 CROWDED_SHARE = 0.75  # Of the free rows. A batch this large can't gain enough by drafts to forgo overlap.
 
 Outputs = dict[int, Chunk | ApiError]  # By key.

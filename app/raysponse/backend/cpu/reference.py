@@ -29,8 +29,8 @@ def trial_tolerance(empty: PreTrainedModel, packer: Packer, *, shares_weights: b
     has_experts = any(ExpertLayout.of(module) or name.endswith("experts") for name, module in empty.named_modules())
     # A rounded activation can send a token to another expert, and that compounds with depth.
     reroutes = has_experts and not formats <= {Format.FLOAT16, Format.FLOAT32}
-    if 4 in rounded_bits:
-        return 0.8 if reroutes else 0.6
+    if 4 in rounded_bits:  # On a trial's random tokens, rounding alone puts a small model such as Granite 350M at 0.6.
+        return 0.8
     if reroutes:
         return 0.6
     return 0.2 if any(WEIGHT_BITS[each] <= 8 for each in formats) else 0.1
