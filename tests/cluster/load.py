@@ -104,7 +104,7 @@ class Load:
 
     def slowest_s(self, way, worker):
         calls = [call for call in self.calls if (call.way, call.worker) == (way, worker) and not call.fault]
-        return max((call.ended - call.began for call in calls), default=0)
+        return max((call.ended - call.began for call in calls if call.ended), default=0)
 
     def _ask(self, way, worker, number):
         kinds = list(REQUESTS)
