@@ -16,6 +16,7 @@ from rich.console import Console
 
 from raysponse.deployments.cli.ray_environment import local_ray_environment
 
+IMPORT_PATH = "paced:build"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer and template.
 
 
@@ -24,7 +25,7 @@ def paced_server(models: list[Json], deployments: Sequence[Json] = ()) -> Iterat
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    application = {"import_path": "paced:build", "args": {"models": models}, "deployments": list(deployments)}
+    application = {"import_path": IMPORT_PATH, "args": {"models": models}, "deployments": list(deployments)}
     document = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     with tempfile.TemporaryDirectory() as folder:
         process = multiprocessing.get_context("spawn").Process(target=_serve, args=(document, folder))
@@ -45,9 +46,11 @@ def _serve(document: Json, folder: str) -> None:
     os.environ["RAYSPONSE_DATA_DIR"] = folder
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     os.environ.update(local_ray_environment())
+    from raysponse.deployments.cli import serve_file
     from raysponse.deployments.cli.launcher import launch
 
-    launch(document, [], Console(stderr=True))
+    serve_file.IMPORT_PATH = IMPORT_PATH  # The launcher then takes this application for its own.
+    launch(document, Console(stderr=True))
 
 
 def _is_up(url: str) -> bool:

@@ -71,7 +71,7 @@ async def measure(database: Database) -> str:
     async def save() -> None:
         nonlocal turn
         reply = response()
-        await database.write(TurnWriter(LoadedTurn(turn, turn.items, seed=0)).finish, reply, is_created=False)
+        await database.write(TurnWriter(LoadedTurn(turn, turn.items, seed=0)).finish, reply, None, is_created=False)
         turn = replace(turn, previous_response_id=reply["id"])
 
     async def load() -> None:
