@@ -117,7 +117,7 @@ def test_a_long_prompt_does_not_pause_a_decode():
 
 
 def test_batch_jobs_take_small_steps_none_of_a_live_prompts_and_the_free_rows_of_its_decodes():
-    bench = Bench(block_count=256, step_tokens=128, max_sequences=64, free_rows=4)
+    bench = Bench(block_count=256, step_tokens=256, max_sequences=64, free_rows=4)
 
     def tokens_in_next_step():
         before = bench.computed
