@@ -1,23 +1,18 @@
 """Quantized matrices in the place of a model's weights, so that they stay packed on a GPU."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from raysponse.backend.cuda.matrix import DeviceMatrix, join
 from raysponse.backend.cuda.products import Products
+from raysponse.backend.weights.stand_in import StandInWeight
 
 
-class DeviceWeight:
-    """Stands in for a matrix of floats. torch hands it the calls to `linear` and `embedding`.
-
-    So a module keeps its own `forward`. A model that does anything else with the matrix gets floats, which are kept.
-    """
+class DeviceWeight(StandInWeight):
+    """A quantized matrix whose products go to a GPU's kernels."""
 
     def __init__(self, matrix: DeviceMatrix, products: Products) -> None:
         self.matrix = matrix
@@ -34,32 +29,7 @@ class DeviceWeight:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.matrix.select(tokens.flatten()).floats(self.dtype).view(*tokens.shape, self.shape[1])
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if len(args) > 1 and isinstance(args[1], cls):
-            if function is functional.linear:
-                return args[1].linear(args[0], *args[2:], **kwargs)
-            if function is functional.embedding and kwargs.get("max_norm") is None:
-                return args[1].embed(args[0])
-        args, kwargs = tree_map_only(cls, lambda weight: weight._floats, (args, kwargs))
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # torch and Python probe for such names.
-            raise AttributeError(name)
-        return getattr(self._floats, name)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._floats[index]
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return self._floats @ other
-
-    @cached_property
-    def _floats(self) -> Tensor:
+    def _unpack(self) -> Tensor:
         return self.matrix.floats(self.dtype)[0]
 
 

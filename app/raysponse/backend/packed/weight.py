@@ -1,19 +1,15 @@
 """A packed matrix in the place of a module's `weight`."""
 
 import threading
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from raysponse.backend.cpu.kernels import Kernels
 from raysponse.backend.cpu.program.packing import Packer
 from raysponse.backend.cpu.program.structs import Matrix
 from raysponse.backend.weights.matrix import StoredMatrix
+from raysponse.backend.weights.stand_in import StandInWeight
 from raysponse.backend.weights.weight import read_whole
 
 
@@ -34,12 +30,8 @@ class SharedKernels:
             return self._kernels.embed(matrix, tokens)
 
 
-class PackedWeight:
-    """Stands in for a float32 matrix. torch hands it the calls to `linear` and `embedding`, which go to the kernels.
-
-    So a module keeps its own `forward`, with any scaling in it. A model that does anything else with the matrix gets
-    it as floats, which are then kept.
-    """
+class PackedWeight(StandInWeight):
+    """A float32 matrix whose products go to the CPU kernels."""
 
     dtype = torch.float32
     device = torch.device("cpu")
@@ -72,30 +64,5 @@ class PackedWeight:
         [matrix] = self._matrices
         return self._kernels.embed(matrix, tokens)[..., : self.shape[1]].contiguous()
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if len(args) > 1 and isinstance(args[1], cls):
-            if function is functional.linear:
-                return args[1].linear(args[0], *args[2:], **kwargs)
-            if function is functional.embedding and kwargs.get("max_norm") is None:
-                return args[1].embed(args[0])
-        args, kwargs = tree_map_only(cls, lambda weight: weight._floats, (args, kwargs))
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # torch and Python probe for such names.
-            raise AttributeError(name)
-        return getattr(self._floats, name)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._floats[index]
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return self._floats @ other
-
-    @cached_property
-    def _floats(self) -> Tensor:
+    def _unpack(self) -> Tensor:
         return read_whole(self._stored).float()
