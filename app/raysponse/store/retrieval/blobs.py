@@ -18,6 +18,7 @@ from sqlalchemy import delete, insert, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from raysponse.core.errors import StartupError
+from raysponse.core.source.bucket import CREDENTIALS
 from raysponse.store.database import Database, mark_as_deleting
 from raysponse.store.schema import file_blocks
 from raysponse.store.sqlite_file import OWNER_ONLY
@@ -26,14 +27,6 @@ BLOCK_BYTES = 1 << 20
 FOLDER = "folder"
 DATABASE = "database"
 BLOB_ERRORS = (OSError, ObjectStoreError, StartupError)
-# obstore asks the cloud's metadata address unless it has one of these. The last is the operator's choice to do so.
-CREDENTIALS = (
-    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-    ("AWS_METADATA_ENDPOINT",),
-)
 
 
 class Blobs(Protocol):
@@ -116,7 +109,7 @@ class BucketBlobs:
     """S3, or another object store with its API. The `AWS_` variables configure it."""
 
     def __init__(self, url: str) -> None:
-        if not any(all(os.environ.get(name) for name in names) for names in CREDENTIALS):
+        if not any(all(os.environ.get(name) for name in names) for names in CREDENTIALS["s3"]):
             raise StartupError(
                 f"There are no credentials for {url}: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a role, "
                 "wherever an ingress runs."
